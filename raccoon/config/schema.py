@@ -1,0 +1,26 @@
+"""The whole settings file. A subject with keys at the top level brings them as a base class."""
+
+from pydantic import Field
+
+from raccoon.config.mail import Mail
+from raccoon.config.monitor import MonitorKeys
+from raccoon.config.nodes import NodeKeys
+from raccoon.config.queues import QueueKeys
+from raccoon.config.scheduling import SchedulingKeys
+from raccoon.config.values import Seconds, Word
+from raccoon.config.wiki import Wiki
+
+
+class Settings(MonitorKeys, SchedulingKeys, QueueKeys, NodeKeys):
+    cluster: Word = "raccoon"
+    """The cluster's name, in Ganglia and in mail."""
+    administrators: tuple[str, ...] = ()
+    """Users, and groups as `@name`, who may change any job or node. Root and the daemon's own user always may."""
+    allow_root_jobs: bool | None = None
+    """Whether root may submit. Left out: not on the system's instance, but on any other."""
+    kill_grace: Seconds = 10
+    """Time between TERM and KILL when a job is cancelled or reaches a limit."""
+    keep_history: Seconds = Field(default=400 * 86400, gt=0)
+    """How long finished jobs stay in the database."""
+    wiki: Wiki = Wiki()
+    mail: Mail = Mail()

@@ -1,0 +1,1 @@
+"""Frozen values that every layer shares. Nothing here touches the outside world."""

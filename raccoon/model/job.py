@@ -1,0 +1,82 @@
+"""A job as the daemon knows it. Each task of an array is a job."""
+
+import re
+from typing import NamedTuple
+
+from raccoon.model.errors import RaccoonError
+from raccoon.model.request import JobRequest
+from raccoon.model.states import State
+
+NO_TASK = -1
+_ID = re.compile(r"([0-9]{1,18})(?:_([0-9]{1,10}))?")
+
+
+class Owner(NamedTuple):
+    uid: int
+    user: str
+    gid: int  # the group that the job runs under
+    group: str
+    groups: tuple[str, ...] = ()  # every group of the user at submission, for site rules
+
+
+class Share(NamedTuple):
+    """What a job was given on one node."""
+
+    node: str
+    cpus: int
+    memory_bytes: int = 0
+    gpus: tuple[int, ...] = ()  # device numbers
+
+
+class Usage(NamedTuple):
+    cpu_seconds: float = 0.0
+    peak_memory_bytes: int = 0
+    wall_seconds: float = 0.0  # on a monotonic clock, less the time spent suspended
+
+
+class Job(NamedTuple):
+    id: str
+    number: int
+    task: int
+    owner: Owner
+    request: JobRequest
+    submitted_at: float
+    state: State = State.QUEUED
+    reason: str = ""
+    hold: str = ""  # who holds it: "user", "admin" or "system"
+    awaits_dependencies: bool = False
+    attempt: int = 0  # how often it has been started
+    shares: tuple[Share, ...] = ()
+    started_at: float | None = None
+    ended_at: float | None = None
+    suspended_by: str = ""
+    suspended_at: float | None = None
+    suspended_seconds: float = 0.0  # of earlier suspensions in this attempt
+    outcome: State | None = None  # the state after cleanup; set sooner, it orders the job to stop
+    exit_code: int | None = None
+    signal: int | None = None
+    usage: Usage = Usage()
+
+    @property
+    def task_nodes(self) -> list[str]:
+        return [share.node for share in self.shares for _ in range(share.cpus)]
+
+    def elapsed_seconds(self, now: float) -> float:
+        """The part of the time limit used so far, by the wall clock."""
+        if self.started_at is None:
+            return 0.0
+        if self.ended_at is not None:
+            return self.usage.wall_seconds
+        return max(0.0, (self.suspended_at or now) - self.started_at - self.suspended_seconds)
+
+
+def format_id(number: int, task: int) -> str:
+    return str(number) if task == NO_TASK else f"{number}_{task}"
+
+
+def parse_id(text: str) -> tuple[int, int]:
+    """The number and task of `12` or `12_3`."""
+    match = _ID.fullmatch(text)
+    if match is None:
+        raise RaccoonError(f"{text[:40]!r} is not a job id; ids look like 12, or 12_3 for a task of an array")
+    return int(match[1]), NO_TASK if match[2] is None else int(match[2])

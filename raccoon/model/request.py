@@ -1,0 +1,78 @@
+"""What a user asks for: the public request, and the private payload that runs.
+
+Paths, arguments and variables are text decoded as UTF-8 with `surrogateescape`, so any bytes survive.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from raccoon.model.nodespec import NodeSpec
+
+MAIL_EVENTS = ("begin", "end", "abort", "requeue", "suspend")
+DEPENDENCY_KINDS = ("afterok", "afternotok", "afterany", "after", "singleton")
+MEMORY_SCOPES = ("job", "node", "process")
+
+
+class Array(NamedTuple):
+    ranges: tuple[tuple[int, int, int], ...]  # first, last, step
+    max_running: int | None = None
+
+    def indices(self) -> Iterator[int]:
+        for first, last, step in self.ranges:
+            yield from range(first, last + 1, step)
+
+
+class Dependency(NamedTuple):
+    kind: str
+    jobs: tuple[str, ...] = ()
+
+
+class JobRequest(NamedTuple):
+    """Zero or empty means "not asked for". Admission fills in processors, wall_seconds, queue and name."""
+
+    processors: int = 0
+    wall_seconds: int = 0
+    nodespec: NodeSpec | None = None  # without one, the processors may be anywhere
+    cpus_per_task: int = 1  # a task's processors are on one node
+    memory_bytes: int = 0
+    memory_scope: str = "job"
+    cpu_seconds: int = 0
+    arch: str = ""
+    os: str = ""
+    resources: tuple[tuple[str, int], ...] = ()  # site-wide counted ones, such as licences
+    queue: str = ""
+    project: str = ""
+    name: str = ""
+    program: str = ""  # the first word of the command, for rules about software
+    begin_at: float = 0
+    reserve: bool = False
+    array: Array | None = None
+    dependencies: tuple[Dependency, ...] = ()
+    interactive: bool = False
+    on_node: bool = False
+    rerun: bool = False
+    mail_events: tuple[str, ...] = ("end", "abort")
+    mail_to: str = ""
+    workdir: str = ""
+    output_folder: str = ""
+    stdout: str = ""
+    stderr: str = ""
+    join: str = ""  # "oe" or "eo"
+    dialect: str = ""  # the batch system that the script was written for
+
+    @property
+    def shared(self) -> bool:
+        return self.nodespec is not None and self.nodespec.shared
+
+    @property
+    def exclusive(self) -> bool:
+        return self.nodespec is not None and self.nodespec.exclusive
+
+
+class Payload(NamedTuple):
+    """Only the job itself ever sees this. With a script, the script's copy takes the place of argv[0]."""
+
+    argv: tuple[str, ...]
+    environment: dict[str, str]
+    umask: int = 0o022
+    script: bytes | None = None
