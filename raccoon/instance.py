@@ -11,6 +11,11 @@ class Instance(NamedTuple):
     settings_file: Path
 
     @property
+    def serves_everyone(self) -> bool:
+        """Asked by the daemon. Only root can run other users' jobs, and a personal instance never does."""
+        return os.geteuid() == 0 and self.kind != "personal"
+
+    @property
     def socket(self) -> Path:
         return self.home / "raccoon.sock"
 

@@ -15,7 +15,7 @@ class Peer(NamedTuple):
 
 
 @contextlib.contextmanager
-def _short_address(path: str | os.PathLike[str]) -> Iterator[str]:
+def short_address(path: str | os.PathLike[str]) -> Iterator[str]:
     # An address holds 107 bytes, which a deep home folder exceeds.
     folder, name = os.path.split(path)
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
@@ -27,7 +27,7 @@ def _short_address(path: str | os.PathLike[str]) -> Iterator[str]:
 
 def listen(path: str | os.PathLike[str], mode: int) -> socket.socket:
     """Replace whatever is at `path` with a listening socket."""
-    with contextlib.ExitStack() as on_error, _short_address(path) as address:
+    with contextlib.ExitStack() as on_error, short_address(path) as address:
         listener = on_error.enter_context(socket.socket(socket.AF_UNIX))
         with contextlib.suppress(FileNotFoundError):
             os.unlink(address)
@@ -39,7 +39,7 @@ def listen(path: str | os.PathLike[str], mode: int) -> socket.socket:
 
 
 def connect(path: str | os.PathLike[str], timeout_seconds: float | None = None) -> socket.socket:
-    with contextlib.ExitStack() as on_error, _short_address(path) as address:
+    with contextlib.ExitStack() as on_error, short_address(path) as address:
         connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
         connection.settimeout(timeout_seconds)
         connection.connect(address)

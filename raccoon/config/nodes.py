@@ -1,8 +1,8 @@
 """Settings for the nodes that run jobs."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from raccoon.config.values import NodeNames, Section, Word
 
@@ -21,3 +21,7 @@ class NodeRange(Section):
 class NodeKeys(Section):
     nodes: tuple[NodeRange, ...] = ()
     """The nodes that get jobs. Left out: this machine, or the local nodes of `raccoon up --nodes`."""
+    node_port: Annotated[int, Field(gt=0, lt=65536)] = 2709
+    """The TCP port on which each node's `raccoon node` serves its metrics."""
+    wrapper: str | None = None
+    """A program that is given every job's command as its arguments, and runs as the user."""

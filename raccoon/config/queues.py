@@ -2,10 +2,11 @@
 
 from pydantic import Field
 
+from raccoon.config.queue_jobs import QueueRunKeys
 from raccoon.config.values import Seconds, Section, Word
 
 
-class Queue(Section):
+class Queue(QueueRunKeys):
     default: bool = False
     """Takes the jobs that name no queue. Left out everywhere: the first queue does."""
     max_time: Seconds | None = None

@@ -1,6 +1,6 @@
 """The whole settings file. A subject with keys at the top level brings them as a base class."""
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from raccoon.config.mail import Mail
 from raccoon.config.monitor import MonitorKeys
@@ -22,5 +22,12 @@ class Settings(MonitorKeys, SchedulingKeys, QueueKeys, NodeKeys):
     """Time between TERM and KILL when a job is cancelled or reaches a limit."""
     keep_history: Seconds = Field(default=400 * 86400, gt=0)
     """How long finished jobs stay in the database."""
+    max_jobs_per_user: PositiveInt = 250_000
+    """The most unfinished jobs, array tasks included, that one user may have."""
+    thread_timeout: Seconds = Field(default=120, gt=0)
+    """A thread that is stuck for longer takes the daemon down, for systemd to restart."""
     wiki: Wiki = Wiki()
     mail: Mail = Mail()
+
+    def wrapper_for(self, queue: str) -> str | None:
+        return (self.queues[queue].wrapper if queue in self.queues else None) or self.wrapper

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
-from ClusterShell.NodeSet import NodeSet, NodeSetException
 from ClusterShell.NodeSet import RESOLVER_NOGROUP as NO_GROUPS
+from ClusterShell.NodeSet import NodeSet, NodeSetException
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, StringConstraints
 
 from raccoon.model.errors import RaccoonError

@@ -26,7 +26,7 @@ FINAL = frozenset({State.COMPLETED, State.FAILED, State.CANCELLED, State.TIMEOUT
 MOVES: dict[State, frozenset[State]] = {
     State.QUEUED: frozenset({State.HELD, State.STARTING, State.CANCELLED, State.FAILED}),
     State.HELD: frozenset({State.QUEUED, State.CANCELLED, State.FAILED}),
-    State.STARTING: frozenset({State.RUNNING, State.SUSPENDED, State.CLEANUP}),
+    State.STARTING: frozenset({State.RUNNING, State.CLEANUP}),
     State.RUNNING: frozenset({State.SUSPENDED, State.CLEANUP}),
     State.SUSPENDED: frozenset({State.RUNNING, State.CLEANUP}),
     State.CLEANUP: FINAL | WAITING,
