@@ -1,0 +1,1 @@
+"""The SQLite database. Only the wiki thread writes to it."""

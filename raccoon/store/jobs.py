@@ -1,0 +1,164 @@
+"""Jobs and their events as rows."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from raccoon.model.job import NO_TASK, Job, Share, Usage, format_id
+from raccoon.model.request import JobRequest
+from raccoon.model.states import FINAL, State
+from raccoon.model.text import printable
+from raccoon.store.encoding import decode_owner, decode_request, encode_request
+
+_CHANGING = (
+    "state, reason, hold, awaits_dependencies, attempt, shares, started_at, ended_at, suspended_by, suspended_at,"
+    " suspended_seconds, outcome, exit_code, signal, cpu_seconds, peak_memory_bytes, wall_seconds"
+)
+_SELECT = (
+    f"SELECT number, task, owner, coalesce(jobs.request, submissions.request), submitted_at, {_CHANGING}"
+    " FROM jobs CROSS JOIN submissions USING (number)"
+)
+_UPDATE = f"UPDATE jobs SET (live, {_CHANGING}) = ({', '.join('?' * 18)}) WHERE number = ? AND task = ?"
+_STATES = {state.value: state for state in State}
+_UNUSED = Usage()
+
+
+class Event(NamedTuple):
+    at: float
+    event: str
+    detail: str
+
+
+def insert(db: sqlite3.Connection, jobs: Iterable[Job]) -> None:
+    db.executemany(
+        "INSERT INTO jobs (number, task, state, reason, hold, awaits_dependencies) VALUES (?, ?, ?, ?, ?, ?)",
+        ((j.number, j.task, j.state.value, printable(j.reason), j.hold, int(j.awaits_dependencies)) for j in jobs),
+    )
+
+
+def update(db: sqlite3.Connection, job: Job, earlier_request: JobRequest) -> None:
+    db.execute(
+        _UPDATE,
+        (
+            job.state not in FINAL,
+            job.state.value,
+            printable(job.reason),
+            job.hold,
+            job.awaits_dependencies,
+            job.attempt,
+            json.dumps(job.shares) if job.shares else None,
+            job.started_at,
+            job.ended_at,
+            job.suspended_by,
+            job.suspended_at,
+            job.suspended_seconds,
+            job.outcome and job.outcome.value,
+            job.exit_code,
+            job.signal,
+            *job.usage,
+            job.number,
+            job.task,
+        ),
+    )
+    if job.request != earlier_request:
+        db.execute(
+            "UPDATE jobs SET request = ? WHERE number = ? AND task = ?",
+            (encode_request(job.request), job.number, job.task),
+        )
+
+
+def _job(row: Sequence[Any]) -> Job:
+    number, task, owner, request, submitted_at, state, reason, hold, awaits, attempt, shares = row[:11]
+    started_at, ended_at, suspended_by, suspended_at, suspended_seconds, outcome, exit_code, signal = row[11:19]
+    return Job(
+        format_id(number, task),
+        number,
+        task,
+        decode_owner(owner),
+        decode_request(request),
+        submitted_at,
+        _STATES[state],
+        reason,
+        hold,
+        bool(awaits),
+        attempt,
+        tuple(Share(node, cpus, memory, tuple(gpus)) for node, cpus, memory, gpus in json.loads(shares))
+        if shares
+        else (),
+        started_at,
+        ended_at,
+        suspended_by,
+        suspended_at,
+        suspended_seconds,
+        _STATES.get(outcome),
+        exit_code,
+        signal,
+        Usage(*row[19:]) if attempt else _UNUSED,
+    )
+
+
+def _select(db: sqlite3.Connection, clauses: str, *values: object) -> Iterator[Job]:
+    return map(_job, db.execute(f"{_SELECT} {clauses}", values))
+
+
+def live(db: sqlite3.Connection, after: tuple[int, int] = (0, 0)) -> Iterator[Job]:
+    """Unfinished jobs in the order of their ids."""
+    return _select(db, "WHERE live AND (number, task) > (?, ?) ORDER BY number, task", *after)
+
+
+def recent(db: sqlite3.Connection, since: float, after: tuple[int, int] = (0, 0)) -> Iterator[Job]:
+    """Unfinished jobs and those that ended since a time, in the order of their ids."""
+    return _select(db, "WHERE (live OR ended_at >= ?) AND (number, task) > (?, ?) ORDER BY number, task", since, *after)
+
+
+def finished(db: sqlite3.Connection, since: float, until: float) -> Iterator[Job]:
+    """Finished jobs in the order in which they ended."""
+    return _select(db, "WHERE NOT live AND ended_at >= ? AND ended_at < ? ORDER BY ended_at", since, until)
+
+
+def named(db: sqlite3.Connection, number: int, task: int, after: tuple[int, int] = (0, 0)) -> Iterator[Job]:
+    """The job with this id, or all the tasks of the array with this number."""
+    if task != NO_TASK:
+        return _select(db, "WHERE number = ? AND task = ? AND (number, task) > (?, ?)", number, task, *after)
+    if number < after[0]:
+        return iter(())
+    first = after[1] + 1 if number == after[0] else NO_TASK
+    return _select(db, "WHERE number = ? AND task >= ? ORDER BY task", number, first)
+
+
+def count_states(db: sqlite3.Connection, number: int) -> dict[State, int]:
+    rows = db.execute("SELECT state, count(*) FROM jobs WHERE number = ? GROUP BY state", (number,))
+    return {_STATES[state]: count for state, count in rows}
+
+
+def expired_numbers(db: sqlite3.Connection, before: float, limit: int) -> list[int]:
+    """Submissions all of whose jobs ended before a time."""
+    rows = db.execute(
+        "SELECT number FROM (SELECT DISTINCT number FROM jobs INDEXED BY finished_jobs"
+        "  WHERE NOT live AND ended_at < :before) AS old"
+        " WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE number = old.number AND (live OR ended_at >= :before))"
+        " LIMIT :limit",
+        {"before": before, "limit": limit},
+    )
+    return [number for (number,) in rows]
+
+
+def add_event(db: sqlite3.Connection, job: Job, event: Event) -> None:
+    db.execute(
+        "INSERT INTO events VALUES (?, ?, ?, ?, ?)",
+        (job.number, job.task, event.at, event.event, printable(event.detail)),
+    )
+
+
+def events(db: sqlite3.Connection, job: Job) -> list[Event]:
+    rows = db.execute(
+        "SELECT at, event, detail FROM events WHERE number = ? AND task = ? ORDER BY rowid", (job.number, job.task)
+    )
+    return [Event(job.submitted_at, "submitted", ""), *map(Event._make, rows)]
+
+
+def exists(db: sqlite3.Connection, number: int, task: int) -> bool:
+    if task == NO_TASK:
+        return db.execute("SELECT 1 FROM submissions WHERE number = ?", (number,)).fetchone() is not None
+    return db.execute("SELECT 1 FROM jobs WHERE number = ? AND task = ?", (number, task)).fetchone() is not None

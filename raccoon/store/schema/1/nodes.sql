@@ -1,0 +1,5 @@
+CREATE TABLE nodes (
+    name TEXT PRIMARY KEY,
+    number INTEGER NOT NULL,
+    facts TEXT -- as last measured
+);

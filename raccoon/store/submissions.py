@@ -1,0 +1,58 @@
+"""What was submitted: one row for a job or a whole array, with the payload that only the job may see."""
+
+import hashlib
+import json
+import sqlite3
+
+from raccoon.model.job import Owner
+from raccoon.model.request import JobRequest, Payload
+from raccoon.store.encoding import encode_owner, encode_request
+
+
+def add(
+    db: sqlite3.Connection, owner: Owner, request: JobRequest, payload: Payload, now: float, token: str | None
+) -> int:
+    """Returns the new job number."""
+    number = db.execute(
+        "INSERT INTO submissions (uid, owner, request, submitted_at, token) VALUES (?, ?, ?, ?, ?)",
+        (owner.uid, encode_owner(owner), encode_request(request), now, token),
+    ).lastrowid
+    assert number is not None
+    variables = json.dumps(payload.environment)
+    digest = hashlib.sha256(variables.encode()).digest()
+    db.execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, variables))
+    db.execute(
+        "INSERT INTO payloads VALUES (?, ?, ?, ?, ?)",
+        (number, json.dumps(payload.argv), digest, payload.umask, payload.script),
+    )
+    return number
+
+
+def number_for_token(db: sqlite3.Connection, uid: int, token: str) -> int | None:
+    row = db.execute("SELECT number FROM submissions WHERE uid = ? AND token = ?", (uid, token)).fetchone()
+    return None if row is None else int(row[0])
+
+
+def payload(db: sqlite3.Connection, number: int) -> Payload:
+    argv, variables, umask, script = db.execute(
+        "SELECT argv, variables, umask, script FROM payloads JOIN environments ON digest = environment"
+        " WHERE number = ?",
+        (number,),
+    ).fetchone()
+    return Payload(tuple(json.loads(argv)), json.loads(variables), umask, script)
+
+
+def remove(db: sqlite3.Connection, number: int) -> None:
+    (digest,) = db.execute("SELECT environment FROM payloads WHERE number = ?", (number,)).fetchone()
+    for table in ("submissions", "payloads", "jobs", "events"):
+        db.execute(f"DELETE FROM {table} WHERE number = ?", (number,))
+    db.execute(
+        "DELETE FROM environments WHERE digest = :digest"
+        " AND NOT EXISTS (SELECT 1 FROM payloads WHERE environment = :digest)",
+        {"digest": digest},
+    )
+
+
+def argv(db: sqlite3.Connection, number: int) -> list[str]:
+    row = db.execute("SELECT argv FROM payloads WHERE number = ?", (number,)).fetchone()
+    return [] if row is None else list(json.loads(row[0]))
