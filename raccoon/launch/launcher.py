@@ -1,0 +1,45 @@
+"""Asking the launcher process for shepherds, and replacing it when it has died."""
+
+import os
+import resource
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import raccoon.shepherd
+from raccoon.launch.spool import Attempt
+
+_PROGRAM = Path(raccoon.shepherd.__file__).with_name("__main__.py")
+_SEND_SECONDS = 5
+
+
+class Launcher:
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._process, self._channel = self._start()
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        ours.settimeout(_SEND_SECONDS)
+        with theirs, self._log.open("ab") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", _PROGRAM, str(theirs.fileno()), str(self._open_files)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        return process, ours
+
+    def spawn(self, attempt: Attempt, lock: int) -> socket.socket:
+        """Returns a connection to the shepherd to be, which closes if none comes of it."""
+        if self._process.poll() is not None:
+            self._channel.close()
+            self._process, self._channel = self._start()
+        with attempt.listen() as control:
+            socket.send_fds(self._channel, [os.fsencode(attempt.folder)], [lock, control.fileno()])
+            return attempt.connect()

@@ -1,0 +1,107 @@
+"""The spool: a folder for each attempt at a job, from which its fate can be told after any crash.
+
+Anyone may pass through the folders, to reach the files made for their job; each file is its owner's alone.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import socket
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from raccoon import sockets
+from raccoon.model.errors import Fault, RaccoonError
+from raccoon.model.job import Job
+from raccoon.shepherd import records
+
+_FORMAT_FILE = "format"
+_PASS_THROUGH = 0o711
+
+
+class Attempt:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def path(self, name: str) -> str:
+        return f"{self.folder}/{name}"
+
+    def result(self) -> records.Exit | None:
+        try:
+            with open(self.path(records.EXIT), "rb") as file:
+                return records.Exit(**json.load(file))
+        except FileNotFoundError:
+            return None
+
+    def has_result(self) -> bool:
+        return os.path.exists(self.path(records.EXIT))
+
+    def is_claimed(self) -> bool:
+        return os.path.exists(self.path(records.CLAIMED))
+
+    def mark_claimed(self) -> None:
+        os.close(records.private(self.path(records.CLAIMED), os.O_WRONLY | os.O_CREAT))
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[int | None]:
+        """The held lock's descriptor, or None if a shepherd has it."""
+        os.makedirs(self.folder, exist_ok=True)
+        os.chmod(self.folder, _PASS_THROUGH)
+        descriptor = records.private(self.path(records.LOCK), os.O_RDONLY | os.O_CREAT)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                held = None
+            else:
+                held = descriptor
+            yield held
+        finally:
+            os.close(descriptor)
+
+    def write_spec(self, spec: records.Spec) -> None:
+        """Not synced: until the claim exists, it is written afresh for every shepherd."""
+        with open(self.path(records.SPEC), "wb", opener=records.private) as file:
+            file.write(records.encode(spec))
+
+    def listen(self) -> socket.socket:
+        return sockets.listen(self.path(records.CONTROL), 0o600)
+
+    def connect(self) -> socket.socket:
+        return sockets.connect(self.path(records.CONTROL), timeout_seconds=0)
+
+    def remove(self) -> None:
+        # What a read-only disk keeps is removed at the next start.
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Spool:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(exist_ok=True)
+        folder.chmod(_PASS_THROUGH)
+        marker = folder / _FORMAT_FILE
+        if not marker.exists():
+            records.write_durably(str(marker), b"%d\n" % records.SPOOL_FORMAT)
+        found = marker.read_text("ascii", "replace").strip()
+        if found != str(records.SPOOL_FORMAT):
+            raise RaccoonError(
+                f"the spool {folder} has format {found}, from a newer Raccoon; this one reads format "
+                f"{records.SPOOL_FORMAT}. Upgrade Raccoon",
+                Fault.STORAGE,
+            )
+
+    def attempt(self, job: Job) -> Attempt:
+        return Attempt(f"{self._folder}/{job.id}.{job.attempt}")
+
+    def remove_all_but(self, jobs: Iterable[Job]) -> None:
+        """Clear the folders that a crash left behind after their jobs were finished."""
+        wanted = {self.attempt(job).folder for job in jobs}
+        for entry in self._folder.iterdir():
+            if entry.is_dir() and str(entry) not in wanted:
+                attempt = Attempt(str(entry))
+                with contextlib.suppress(OSError), attempt.lock() as held:
+                    if held is not None:
+                        attempt.remove()

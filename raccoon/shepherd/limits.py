@@ -1,0 +1,39 @@
+"""Memory and CPU-time limits, enforced by sampling the shepherd's descendants."""
+
+import os
+import resource
+
+from raccoon.model.units import format_duration, format_size
+from raccoon.shepherd import processes
+
+SAMPLE_SECONDS = 1.0
+
+
+class Meter:
+    def __init__(self, memory_bytes: int, cpu_seconds: float) -> None:
+        self._memory_limit, self._cpu_limit = memory_bytes, cpu_seconds
+        self._peak_bytes = 0
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self._memory_limit or self._cpu_limit)
+
+    def breach(self) -> str | None:
+        """Take a sample, and say which limit it is over."""
+        reaped_seconds, _ = self.totals()
+        tree = processes.descendants([os.getpid()])
+        memory = sum(process.resident_bytes for process in tree)
+        if memory > self._peak_bytes:
+            # Resident sizes count shared pages once for each process.
+            memory = sum(map(processes.proportional_bytes, tree))
+            self._peak_bytes = max(self._peak_bytes, memory)
+        if 0 < self._memory_limit < memory:
+            return f"it used {format_size(memory)}, over its memory limit of {format_size(self._memory_limit)}"
+        if 0 < self._cpu_limit < reaped_seconds + sum(process.cpu_seconds for process in tree):
+            return f"it reached its CPU-time limit of {format_duration(self._cpu_limit)}"
+        return None
+
+    def totals(self) -> tuple[float, int]:
+        """CPU seconds and peak bytes of the processes that have ended."""
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime, max(self._peak_bytes, usage.ru_maxrss * 1024)

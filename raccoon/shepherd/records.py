@@ -1,0 +1,84 @@
+"""The files in an attempt's spool folder, and the messages on its socket.
+
+A shepherd can be older than the daemon that collects it, so a later format may add fields but never drop one.
+"""
+
+import json
+import os
+from typing import NamedTuple
+
+SPOOL_FORMAT = 1
+
+LOCK = "lock"  # held for as long as a shepherd lives
+SPEC = "spec"
+CLAIMED = "claimed"  # once it exists, the program is never started again
+EXIT = "exit"
+CONTROL = "control"  # the daemon's socket
+TERMINAL = "terminal"  # the socket that an interactive job's user attaches to
+
+TAG_VARIABLE = "RACCOON_JOB_TAG"
+
+
+class Spec(NamedTuple):
+    tag: str
+    user: str
+    uid: int
+    gid: int
+    argv: list[str]
+    environment: dict[str, str]
+    workdir: str
+    umask: int
+    stdout: str | None  # None in an interactive job
+    stderr: str | None
+    append: bool
+    files: dict[str, str]  # by name: written to the folder, for the user alone to read
+    wall_seconds: float
+    grace_seconds: float
+    memory_bytes: int = 0
+    cpu_seconds: float = 0
+
+
+class Orders(NamedTuple):
+    """All that the daemon wants of a shepherd, so that sending it again is harmless."""
+
+    stop: bool
+    suspended: bool
+    wall_seconds: float
+
+
+class Exit(NamedTuple):
+    outcome: str | None  # a final state, or None if the job stopped on the daemon's order
+    reason: str
+    ended_at: float
+    started_at: float | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    cpu_seconds: float = 0.0
+    peak_memory_bytes: int = 0
+    wall_seconds: float | None = None
+
+
+def encode(record: Spec | Orders | Exit) -> bytes:
+    return json.dumps(record._asdict()).encode() + b"\n"
+
+
+def sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def private(path: str, flags: int) -> int:
+    """An opener for files that only their owner reads."""
+    return os.open(path, flags, 0o600)
+
+
+def write_durably(path: str, data: bytes) -> None:
+    with open(f"{path}.new", "wb", opener=private) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    os.rename(f"{path}.new", path)
+    sync_folder(os.path.dirname(path))
