@@ -1,0 +1,84 @@
+"""cmstat: show the queue, and wait for jobs."""
+
+import argparse
+import time
+from typing import Any
+
+from raccoon.cli.command import REFUSED, Parser, connect, print_json, run
+from raccoon.client import listing
+from raccoon.client.connection import Connection
+from raccoon.model.states import FINAL, State
+
+_RECENT_SECONDS = 7 * 86400
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        "cmstat",
+        "Show the unfinished jobs, or the named jobs in detail, finished ones included.",
+        [
+            "cmstat                   the queue",
+            "cmstat 12                one job, with its events and what it used",
+            "cmstat --all --json      the queue and the last week's jobs, for a program",
+            "cmstat --wait 12 13      exit 0 once both have completed",
+        ],
+    )
+    parser.add_argument("ids", nargs="*", metavar="ID", help="a job, an array, or a task such as 12_3")
+    parser.add_argument("--all", action="store_true", help="add the jobs that ended in the last seven days")
+    parser.add_json()
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--wait", action="store_true", help="wait for the jobs; exit 0 only if all completed")
+    mode("--outcome", action="store_true", help="print running, success or failed, for workflow tools")
+    return parser
+
+
+def _stat() -> int:
+    parser = build_parser()
+    options = parser.read()
+    for flag in ("wait", "outcome"):
+        if getattr(options, flag) and not options.ids:
+            parser.error(f"--{flag} needs a job id")
+    connection = connect()
+    if options.wait:
+        from raccoon.cli.waiting import wait_for_jobs
+
+        jobs = wait_for_jobs(connection, options.ids)
+        if options.json:
+            print_json({"jobs": jobs})
+        return 0 if all(job["state"] == State.COMPLETED for job in jobs) else REFUSED
+    if options.outcome:
+        for job_id in options.ids:
+            print(_outcome(connection, job_id))
+    else:
+        _show(connection, options)
+    return 0
+
+
+def _outcome(connection: Connection, job_id: str) -> str:
+    states = {job["state"] for job in listing.each_job(connection, {"ids": [job_id]})}
+    if not states <= FINAL:
+        return "running"
+    return "success" if states == {State.COMPLETED} else "failed"
+
+
+def _show(connection: Connection, options: argparse.Namespace) -> None:
+    query: dict[str, Any] = {"ids": options.ids, "detail": bool(options.ids)}
+    if options.all:
+        query["since"] = time.time() - _RECENT_SECONDS
+    jobs = list(listing.each_job(connection, query))
+    if options.json:
+        print_json({"jobs": jobs})
+        return
+    from raccoon.cli.job_view import print_detail, print_queue
+
+    if not options.ids or len(jobs) > len(options.ids):
+        print_queue(jobs, fold_arrays=not options.ids)
+        return
+    for position, job in enumerate(jobs):
+        if position:
+            print()
+        print_detail(job)
+
+
+def main() -> None:
+    run(_stat)

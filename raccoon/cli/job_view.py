@@ -1,0 +1,95 @@
+"""Jobs as text: the queue's table, and one job in detail."""
+
+import itertools
+import shlex
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from raccoon.cli.table import local_time, print_fields, print_table
+from raccoon.model.text import printable
+from raccoon.model.units import format_duration, format_size
+
+Record = Mapping[str, Any]
+_HEADINGS = ("ID", "NAME", "USER", "QUEUE", "STATE", "PROCS", "TIME", "LIMIT", "NODES/REASON")
+
+
+def print_queue(jobs: Sequence[Record], fold_arrays: bool = True) -> None:
+    print_table(_HEADINGS, _rows(jobs, fold_arrays), shrink=("NAME", "NODES/REASON"))
+
+
+def _rows(jobs: Sequence[Record], fold_arrays: bool) -> Iterator[Sequence[object]]:
+    now = time.time()
+    for number, group in itertools.groupby(jobs, lambda job: job["id"].partition("_")[0]):
+        tasks = list(group)
+        if len(tasks) == 1 or not fold_arrays:
+            yield from (_row(job, now) for job in tasks)
+            continue
+        states = Counter(job["state"] for job in tasks)
+        summary = ", ".join(f"{count:,} {state}" for state, count in states.items())
+        row = _row(tasks[0], now)
+        yield (f"{number}_*", *row[1:4], _leading_state(states), row[5], "", row[7], summary)
+
+
+def _leading_state(states: Mapping[str, int]) -> str:
+    order = ("running", "starting", "suspended", "cleanup", "queued", "held", "lost", "failed", "timeout", "cancelled")
+    return next((state for state in order if state in states), "completed")
+
+
+def _row(job: Record, now: float) -> tuple[object, ...]:
+    elapsed = job["started_at"] and format_duration(max(0, (job["ended_at"] or now) - job["started_at"]))
+    return (
+        *(job["id"], job["name"], job["user"], job["queue"], job["state"], job["processors"]),
+        *(elapsed, format_duration(job["wall_seconds"]), job["reason"] or _nodes(job)),
+    )
+
+
+def _nodes(job: Record) -> str:
+    if len(names := set(job["task_nodes"])) < 3:
+        return ",".join(sorted(names))
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+
+    return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
+
+
+def print_detail(job: Record) -> None:
+    print_fields(
+        [
+            ("Job", job["id"]),
+            ("Name", job["name"]),
+            ("State", job["state"]),
+            ("Reason", job["reason"]),
+            ("Exit status", job["exit_code"]),
+            ("Signal", job["signal"]),
+            ("User", f"{job['user']} (group {job['group']})"),
+            ("Queue", job["queue"]),
+            ("Project", job["project"]),
+            ("Command", job["argv"] and shlex.join(job["argv"])),
+            ("Directory", job["workdir"]),
+            ("Output", job["stdout"]),
+            ("Errors", job["stderr"] if job["stderr"] != job["stdout"] else None),
+            ("Processors", str(job["processors"]) + (f" as {job['nodespec']}" if job["nodespec"] else "")),
+            ("Nodes", _nodes(job)),
+            ("Not before", local_time(job["begin_at"])),
+            ("Depends on", ",".join(":".join([entry["type"], *entry["jobs"]]) for entry in job["dependencies"])),
+            *_use(job),
+        ]
+    )
+    print("Events")
+    for event in job["events"]:
+        print(f"  {local_time(event['at'])}  {event['event']:<10} {printable(event['detail'])}".rstrip())
+
+
+def _use(job: Record) -> Iterator[tuple[str, str | None]]:
+    """What the job used, against what it asked for."""
+    used, limit = job["used"], format_duration(job["wall_seconds"])
+    memory = job["memory_bytes"] and f"{format_size(job['memory_bytes'])} per {job['memory_scope']}"
+    yield "Time", f"{format_duration(used['wall_seconds'])} of {limit}" if job["started_at"] else f"limit {limit}"
+    if not (job["started_at"] and job["ended_at"] and used["peak_memory_bytes"]):
+        yield "Memory", memory and f"limit {memory}"
+        return
+    busy = used["cpu_seconds"] / max(used["wall_seconds"] * job["processors"], 1)
+    cpu_limit = f" of {format_duration(job['cpu_seconds'])}" if job["cpu_seconds"] else ""
+    yield "CPU time", f"{format_duration(used['cpu_seconds'])}{cpu_limit} ({busy:.0%} of its processors)"
+    yield "Memory", f"peak {format_size(used['peak_memory_bytes'])}" + (f" of {memory}" if memory else "")

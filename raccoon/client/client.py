@@ -1,0 +1,95 @@
+"""The public client class. Import it from `raccoon.client`."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from raccoon import instance
+from raccoon.client import listing, submission
+from raccoon.client.connection import RETRY_SECONDS, Connection
+from raccoon.model.errors import Fault, RaccoonError
+
+Ids = str | int | Iterable[str | int]
+
+
+def _id_list(ids: Ids) -> list[str]:
+    return [str(ids)] if isinstance(ids, str | int) else [str(job_id) for job_id in ids]
+
+
+def _raise_refusals(answer: Mapping[str, Any]) -> None:
+    if refused := answer["refused"]:
+        raise RaccoonError("\n".join(entry["message"] for entry in refused), Fault(refused[0]["code"]))
+
+
+class Client:
+    """A connection to one instance, for one thread at a time. Every refusal is a `RaccoonError`."""
+
+    def __init__(self, home: str | os.PathLike[str] | None = None, *, retry_seconds: float = RETRY_SECONDS) -> None:
+        """Without `home`, the instance is the one that the commands would use.
+
+        A call waits up to `retry_seconds` for a daemon that is restarting.
+        """
+        self._connection = Connection(instance.selected() if home is None else instance.at(home), retry_seconds)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def submit(
+        self, argv: Sequence[submission.Word], *, environment: Mapping[str, str] | None = None, **fields: Any
+    ) -> str:
+        """Submit a job, and return its id once it is on disk.
+
+        `fields` are those of the XML-RPC method, such as `processors` and `wall_seconds`. The environment, working
+        directory and umask default to this process's. The daemon's notices are issued as warnings.
+        """
+        answer = self._connection.call("submit", submission.prepare(argv, environment, fields))
+        for notice in answer["notices"]:
+            warnings.warn(notice, stacklevel=2)
+        return str(answer["id"])
+
+    def cancel(self, ids: Ids) -> None:
+        """Cancel jobs or whole arrays. If some are refused, the others are still cancelled."""
+        _raise_refusals(self._connection.call("cancel", _id_list(ids)))
+
+    def job(self, job_id: str | int) -> dict[str, Any]:
+        """One job in detail, finished or not."""
+        jobs = list(listing.each_job(self._connection, {"ids": [str(job_id)], "detail": True}))
+        if len(jobs) > 1:
+            raise RaccoonError(f"{job_id} is an array; name one task, such as {jobs[0]['id']}, or use jobs()")
+        return jobs[0]
+
+    def jobs(
+        self,
+        ids: Ids | None = None,
+        *,
+        since: float | None = None,
+        user: str | None = None,
+        queue: str | None = None,
+        state: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """The named jobs; or else the unfinished ones, and those that ended since a Unix time. In order of id."""
+        query: dict[str, Any] = {"ids": _id_list(() if ids is None else ids), "since": since}
+        if ids is not None and not query["ids"]:
+            return []
+        query |= {key: [value] for key, value in (("users", user), ("queues", queue), ("states", state)) if value}
+        return list(listing.each_job(self._connection, query))
+
+    def wait(self, ids: Ids, timeout: float | None = None) -> list[dict[str, Any]]:
+        """Return the jobs once all have ended, or raise TimeoutError after `timeout` seconds."""
+        named = _id_list(ids)
+        listing.wait_for(self._connection, named, timeout=timeout)
+        return self.jobs(named)
+
+    def nodes(self) -> list[dict[str, Any]]:
+        return list(self._connection.call("nodes"))
+
+    def status(self) -> dict[str, Any]:
+        """The daemon's health, as `raccoon status --json` gives it."""
+        return self._connection.health()

@@ -1,0 +1,1 @@
+"""The daemon. The reactor moves bytes; the wiki, xmlrpc and translate threads do the work."""

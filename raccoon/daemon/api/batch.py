@@ -1,0 +1,32 @@
+"""Changing several jobs in one transaction, where one refusal does not stop the rest. Belongs to the wiki thread."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from raccoon.daemon.api.fields import JobId
+from raccoon.daemon.ledger import Change, Ledger
+from raccoon.daemon.methods import Caller
+from raccoon.model.errors import RaccoonError
+from raccoon.model.job import Job
+
+MAX_IDS = 10_000
+JobIds = Annotated[tuple[JobId, ...], Field(max_length=MAX_IDS)]
+
+
+def change_each(
+    ledger: Ledger, caller: Caller, ids: Sequence[str], verb: str, act: Callable[[Change, str, list[Job]], None]
+) -> dict[str, Any]:
+    """`act` gets an id and its job, or its array's tasks. It refuses, if at all, before it changes any."""
+    done, refused = [], []
+    with ledger.change() as change:
+        for job_id in dict.fromkeys(ids):
+            try:
+                caller.require_owner(ledger.first(job_id), verb)
+                act(change, job_id, [change.current(job) for job in ledger.find(job_id)])
+            except RaccoonError as error:
+                refused.append({"id": job_id, "code": int(error.code), "message": str(error)})
+            else:
+                done.append(job_id)
+    return {"done": done, "refused": refused}

@@ -1,0 +1,51 @@
+"""A job as users and programs see it. These keys are public."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raccoon.model.job import NO_TASK, Job
+from raccoon.model.output import output_paths
+from raccoon.model.states import State
+
+
+def describe(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
+    """What anyone may know of a job."""
+    request = job.request
+    stdout, stderr = output_paths(job)
+    reason = waiting_reasons.get(job.id) or job.reason if job.state is State.QUEUED else job.reason
+    return {
+        "id": job.id,
+        "name": request.name,
+        "user": job.owner.user,
+        "group": job.owner.group,
+        "queue": request.queue,
+        "project": request.project or None,
+        "state": job.state.value,
+        "reason": reason or None,
+        "processors": request.processors,
+        "wall_seconds": request.wall_seconds,
+        "task_nodes": job.task_nodes,
+        "submitted_at": job.submitted_at,
+        "started_at": job.started_at,
+        "ended_at": job.ended_at,
+        "exit_code": job.exit_code,
+        "signal": job.signal,
+        "stdout": stdout,
+        "stderr": stderr,
+    }
+
+
+def describe_fully(job: Job, waiting_reasons: Mapping[str, str], now: float) -> dict[str, Any]:
+    request = job.request
+    return describe(job, waiting_reasons) | {
+        "array_index": None if job.task == NO_TASK else job.task,
+        "attempt": job.attempt,
+        "nodespec": request.nodespec and request.nodespec.text,
+        "memory_bytes": request.memory_bytes or None,
+        "memory_scope": request.memory_scope if request.memory_bytes else None,
+        "cpu_seconds": request.cpu_seconds or None,
+        "begin_at": request.begin_at or None,
+        "dependencies": [{"type": kind, "jobs": jobs} for kind, jobs in request.dependencies],
+        "workdir": request.workdir,
+        "used": job.usage._replace(wall_seconds=job.elapsed_seconds(now))._asdict(),
+    }

@@ -1,0 +1,142 @@
+"""The `submit` method. The xmlrpc thread admits the job; the wiki thread checks it against the cluster and commits."""
+
+import grp
+import os
+import sqlite3
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from raccoon.daemon.api.admission import Admission, admit
+from raccoon.daemon.api.fields import SubmitFields
+from raccoon.daemon.api.records import describe_fully
+from raccoon.daemon.core import Core
+from raccoon.daemon.futures import then
+from raccoon.daemon.ledger import Update
+from raccoon.daemon.methods import Caller
+from raccoon.model import transitions
+from raccoon.model.errors import Fault, RaccoonError
+from raccoon.model.job import NO_TASK, Job, Owner, format_id
+from raccoon.model.request import JobRequest, Payload
+from raccoon.model.states import FINAL
+from raccoon.model.text import to_bytes
+from raccoon.store import submissions
+
+
+class Submitter:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._live_by_uid = Counter(job.owner.uid for job in core.ledger.jobs.values())
+        core.ledger.after_commit.append(self._count)
+
+    def submit(self, caller: Caller, job: SubmitFields) -> Future[dict[str, Any]] | dict[str, Any]:
+        # Before the filter, which might by now refuse a job that it has already let in.
+        if earlier := self._repeat(self._core.reader, caller.uid, job.token):
+            return earlier
+        self._refuse_root(caller)
+        owner, faults = _owner(caller, job.group)
+        request = job.applied_to(JobRequest(program=job.argv[0][:4096]))
+        request = request._replace(
+            name=request.name or os.path.basename(request.program.rstrip("/"))[:255] or "job",
+            mail_events=()
+            if request.interactive and "mail_events" not in job.model_fields_set
+            else request.mail_events,
+        )
+        if not request.workdir:
+            faults.append("no working directory was given; set workdir")
+        admission = admit(self._core, owner, request)
+        return then(admission, self._core.wiki, lambda admitted: self._commit(owner, job, admitted, faults))
+
+    def _refuse_root(self, caller: Caller) -> None:
+        allowed = self._core.settings.allow_root_jobs
+        if caller.uid == 0 and not (self._core.instance.kind != "system" if allowed is None else allowed):
+            raise RaccoonError(
+                "jobs as root are off; submit as an ordinary user, or set allow_root_jobs: true", Fault.FORBIDDEN
+            )
+
+    @staticmethod
+    def _repeat(db: sqlite3.Connection, uid: int, token: str | None) -> dict[str, Any] | None:
+        number = None if token is None else submissions.number_for_token(db, uid, token)
+        return None if number is None else {"id": str(number), "notices": []}
+
+    def _commit(self, owner: Owner, fields: SubmitFields, admitted: Admission, faults: list[str]) -> dict[str, Any]:
+        core, request, notices = self._core, admitted.request, list(admitted.notices)
+        if earlier := self._repeat(core.ledger.db, owner.uid, fields.token):
+            return earlier
+        faults = [*faults, *admitted.faults, *(f for check in core.rules.request_checks for f in check(owner, request))]
+        if request.on_node or request.dependencies or core.settings.wrapper_for(request.queue):
+            notices += (f"{fault}; the job fails unless that changes before it starts" for fault in fields.missing)
+        else:
+            faults += fields.missing
+        if faults:
+            raise RaccoonError("\n".join(faults))
+        tasks = self._tasks(owner, request)
+        if fields.dry_run:
+            preview = describe_fully(Job("ID", 0, NO_TASK, owner, request, 0), {}, 0)
+            return {"id": None, "notices": notices, "job": preview}
+        with core.ledger.change() as change:
+            number = submissions.add(change.db, owner, request, _payload(fields), change.now, fields.token)
+            first = Job("", number, NO_TASK, owner, request, change.now, awaits_dependencies=bool(request.dependencies))
+            if fields.hold:
+                first = transitions.hold(first, "user", "submitted held; `cmalter --release` lets it go")
+            rest = first[3:]
+            change.add([Job._make((format_id(number, task), number, task, *rest)) for task in tasks])
+        return {"id": str(number), "notices": notices}
+
+    def _tasks(self, owner: Owner, request: JobRequest) -> Sequence[int]:
+        ranges = request.array.ranges if request.array else ((0, 0, 1),)
+        count = sum(len(range(first, last + 1, step)) for first, last, step in ranges)
+        limit, live = self._core.settings.max_jobs_per_user, self._live_by_uid[owner.uid]
+        if live + count > limit:
+            raise RaccoonError(
+                f"{count:,} more on top of your {live:,} unfinished jobs is over the limit of {limit:,} "
+                "(max_jobs_per_user); submit fewer, or wait for some to finish",
+                Fault.OVER_LIMIT,
+            )
+        if count == 0:
+            raise RaccoonError("the array has no tasks; a range must not end before it starts")
+        return sorted(set(request.array.indices())) if request.array else [NO_TASK]
+
+    def _count(self, updates: Sequence[Update]) -> None:
+        for before, after, _ in updates:
+            was_live = before is not None and before.state not in FINAL
+            self._live_by_uid[after.owner.uid] += (after.state not in FINAL) - was_live
+
+
+def _owner(caller: Caller, wanted: str) -> tuple[Owner, list[str]]:
+    names = {gid: name for name, gid in caller.groups.items()}
+    gid = caller.groups.get(wanted) if wanted else caller.gid
+    if wanted.isdecimal() and gid is None and int(wanted) in names:
+        gid = int(wanted)
+    faults = []
+    if gid is None:
+        problem = f"you do not belong to group {wanted!r}" if _exists(wanted) else f"there is no group {wanted!r}"
+        faults.append(f"{problem}; your groups are {', '.join(caller.groups)}")
+    elif os.geteuid() != 0:
+        if wanted and gid != os.getegid():
+            faults.append(
+                f"cannot run under group {wanted!r}: only a daemon run by root can change group. "
+                f"Restart this instance with `sg {wanted} 'raccoon up'`"
+            )
+        gid = os.getegid()
+    gid = caller.gid if gid is None else gid
+    return Owner(caller.uid, caller.user, gid, names.get(gid, str(gid)), tuple(caller.groups)), faults
+
+
+def _exists(group: str) -> bool:
+    try:
+        grp.getgrnam(group)
+    except KeyError:
+        return False
+    return True
+
+
+def _payload(fields: SubmitFields) -> Payload:
+    pairs = (entry.partition("=") for entry in fields.environment)
+    environment = {name: value for name, _, value in pairs if name}
+    return Payload(fields.argv, environment, fields.umask, None if fields.script is None else to_bytes(fields.script))
+
+
+def install(core: Core) -> None:
+    core.methods.add("submit", Submitter(core).submit)

@@ -1,0 +1,118 @@
+"""Starting and stopping the daemon: its folders, its lock, its features and its threads."""
+
+import fcntl
+import gc
+import logging
+import os
+import resource
+import sys
+from typing import Any
+
+from twisted.logger import STDLibLogObserver, globalLogBeginner
+
+from raccoon import __version__
+from raccoon.config.loading import load_settings
+from raccoon.daemon import api, history, mail, maui, monitor, reconcile, scheduling
+from raccoon.daemon.core import Core
+from raccoon.daemon.health import Health
+from raccoon.daemon.nodes import feature as nodes
+from raccoon.instance import Instance
+from raccoon.model.errors import Fault, RaccoonError
+from raccoon.model.text import printable
+
+_STOP_SECONDS = 5
+log = logging.getLogger(__name__)
+
+
+class _OneLine(logging.Formatter):
+    """Keeps users' text from forging a line of the log, or acting on its reader's terminal."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def serve(instance: Instance) -> None:
+    """Run until told to stop. Running jobs are not affected by that."""
+    _start_logging()
+    settings = load_settings(instance)
+    from twisted.internet import reactor  # importing it installs it, which a refused start has no need of
+
+    try:
+        prepare_home(instance)
+        _lock(instance)
+        core = Core(instance, settings, reactor)
+        health = Health(core)
+        _install_features(core, health)
+        instance.up_marker.touch()
+    except OSError as error:
+        raise RaccoonError(
+            f"cannot use {error.filename or instance.home}: {error.strerror}. "
+            "`raccoon up` starts a personal instance, and RACCOON_HOME chooses another folder",
+            Fault.STORAGE,
+        ) from None
+    _run(core, health)
+
+
+def _install_features(core: Core, health: Health) -> None:
+    reconcile.install(core)
+    nodes.install(core)
+    monitor.install(core)
+    gate = scheduling.install(core)
+    maui.install(core, gate)
+    mail.install(core)
+    history.install(core)
+    api.install(core, health)
+
+
+def _run(core: Core, health: Health) -> None:
+    reactor: Any = core.reactor
+    # Each running job and each waiting client holds a descriptor.
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # What start-up made lives for ever, so the collector need not walk it again and again.
+    gc.freeze()
+    for worker in core.workers:
+        worker.thread.start()
+    health.watch()
+    log.info("Raccoon %s serves %s, with %d unfinished jobs", __version__, core.instance.home, len(core.ledger.jobs))
+    reactor.run()
+    for worker in core.workers:
+        worker.stop(_STOP_SECONDS)
+    log.info("stopped")
+
+
+def _start_logging() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s [%(threadName)s] %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    # A full disk must not turn each line of the log into a traceback.
+    logging.raiseExceptions = False
+    logging.getLogger("twisted").setLevel(logging.WARNING)
+    observer: Any = STDLibLogObserver()
+    globalLogBeginner.beginLoggingTo([observer], redirectStandardIO=False)
+
+
+def prepare_home(instance: Instance) -> None:
+    instance.home.mkdir(parents=True, exist_ok=True)
+    if instance.home.stat().st_uid != os.geteuid():
+        raise RaccoonError(
+            f"{instance.home} belongs to another user; run the daemon as that user, or use another folder"
+        )
+    # Other users have to reach the socket, and their jobs' files.
+    instance.home.chmod(0o755 if instance.serves_everyone else 0o700)
+    instance.private.mkdir(mode=0o700, exist_ok=True)
+    instance.logs.mkdir(mode=0o700, exist_ok=True)
+
+
+def _lock(instance: Instance) -> None:
+    """Held until the process ends."""
+    descriptor = os.open(instance.lock_file, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        pid = os.read(descriptor, 20).decode().strip()
+        raise RaccoonError(
+            f"a daemon (pid {pid}) is already running on {instance.home}; `raccoon down` stops it", Fault.WRONG_STATE
+        ) from None
+    # Padded, so that it replaces an earlier one without needing room on the disk.
+    os.write(descriptor, b"%-19d\n" % os.getpid())

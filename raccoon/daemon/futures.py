@@ -1,0 +1,24 @@
+"""Going on with a future's result on another thread."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from raccoon.daemon.worker import Worker
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def then(source: Future[T], worker: Worker, function: Callable[[T], R]) -> Future[R]:
+    """The future of `function(result)`, run on `worker`. An exception from either step passes through."""
+    target: Future[R] = Future()
+
+    def finish() -> None:
+        try:
+            target.set_result(function(source.result()))
+        except Exception as error:
+            target.set_exception(error)
+
+    source.add_done_callback(lambda _: worker.post(finish))
+    return target

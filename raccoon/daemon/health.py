@@ -1,0 +1,56 @@
+"""Whether the three threads live and move. Runs on the reactor, so that it can speak for a thread that cannot."""
+
+import faulthandler
+import logging
+import os
+import time
+from typing import Any
+
+from twisted.internet.task import LoopingCall
+
+from raccoon import __version__
+from raccoon.daemon.core import Core
+from raccoon.daemon.worker import Worker
+
+_CHECK_SECONDS = 2
+log = logging.getLogger(__name__)
+
+
+class Health:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._started_at = time.time()
+        self._failed_checks = 0
+
+    def watch(self) -> None:
+        LoopingCall(self._check).start(_CHECK_SECONDS, now=False)
+
+    def report(self) -> dict[str, Any]:
+        threads = {worker.name: self._state(worker) for worker in self._core.workers}
+        return {
+            "pid": os.getpid(),
+            "healthy": all(state == "ok" for state in threads.values()),
+            "raccoon": __version__,
+            "cluster": self._core.settings.cluster,
+            "scheduler": self._core.settings.scheduler,
+            "home": str(self._core.instance.home),
+            "started_at": self._started_at,
+            "threads": threads,
+            "endpoints": self._core.listeners.endpoints,
+            "jobs": {"waiting": len(self._core.ledger.waiting), "active": len(self._core.ledger.active)},
+        }
+
+    def _state(self, worker: Worker) -> str:
+        if not worker.thread.is_alive():
+            return "dead"
+        return "hung" if worker.busy_seconds > self._core.settings.thread_timeout else "ok"
+
+    def _check(self) -> None:
+        failed = {worker.name: state for worker in self._core.workers if (state := self._state(worker)) != "ok"}
+        self._failed_checks = self._failed_checks + 1 if failed else 0
+        # More than one check, so that a machine waking from a pause is not taken for a hang.
+        if self._failed_checks > 2:
+            for name, state in failed.items():
+                log.critical("the %s thread is %s; the daemon is stopping so that it can be restarted", name, state)
+            faulthandler.dump_traceback()
+            os._exit(os.EX_SOFTWARE)

@@ -1,0 +1,47 @@
+"""The daemon's TCP ports. One that is not configured is a free loopback port, which is saved and used again."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from twisted.internet.error import CannotListenError
+from twisted.internet.protocol import Factory
+
+from raccoon.config.values import HostPort
+from raccoon.model.errors import RaccoonError
+from raccoon.shepherd.records import write_durably
+
+log = logging.getLogger(__name__)
+
+
+class Listeners:
+    def __init__(self, reactor: Any, ports_file: Path) -> None:
+        self._reactor, self._ports_file = reactor, ports_file
+        self.endpoints: dict[str, str | None] = dict.fromkeys(("ganglia", "wiki", "web"))
+
+    def listen(self, name: str, address: HostPort | None, factory: "Factory[Any]") -> HostPort:
+        """Open the port that the setting `NAME.listen` describes."""
+        host, port = address or ("127.0.0.1", 0)
+        try:
+            port = self._bind(host, port, factory) if port else self._bind_free(name, host, factory)
+        except CannotListenError as error:
+            cause = error.socketError.strerror
+            raise RaccoonError(f"cannot listen on {address}: {cause}; free it, or change {name}.listen") from None
+        self.endpoints[name] = str(HostPort(host, port))
+        return HostPort(host, port)
+
+    def _bind(self, host: str, port: int, factory: "Factory[Any]") -> int:
+        factory.noisy = False
+        return int(self._reactor.listenTCP(port, factory, backlog=512, interface=host).getHost().port)
+
+    def _bind_free(self, name: str, host: str, factory: "Factory[Any]") -> int:
+        saved = json.loads(self._ports_file.read_bytes()) if self._ports_file.exists() else {}
+        if name in saved:
+            try:
+                return self._bind(host, saved[name], factory)
+            except CannotListenError:
+                log.warning("port %d is now taken, so the %s endpoint moves to another", saved[name], name)
+        saved[name] = port = self._bind(host, 0, factory)
+        write_durably(str(self._ports_file), json.dumps(saved).encode())
+        return port

@@ -1,0 +1,7 @@
+"""Mail to users about their jobs."""
+
+from raccoon.daemon.core import Core
+
+
+def install(core: Core) -> None:
+    pass

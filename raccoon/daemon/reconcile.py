@@ -1,0 +1,145 @@
+"""Making the world match the committed state of each active job. Belongs to the wiki thread.
+
+Every spawn and signal follows from here. The step is safe to repeat, and start-up runs it for every active job.
+An attempt's folder tells its fate: `exit` means finished; a held lock means alive; otherwise a shepherd is spawned,
+which runs the program if it can claim the attempt, and else ends what its dead predecessor left.
+"""
+
+import functools
+import logging
+import socket
+import time
+from collections.abc import Sequence
+
+from raccoon.daemon.core import Core
+from raccoon.daemon.ledger import Update
+from raccoon.daemon.nodes.job_spec import build_spec
+from raccoon.daemon.nodes.leases import Leases
+from raccoon.daemon.shepherd_link import ShepherdLink
+from raccoon.launch.launcher import Launcher
+from raccoon.launch.spool import Attempt
+from raccoon.model import transitions
+from raccoon.model.job import Job, Usage
+from raccoon.model.states import ACTIVE, State
+from raccoon.shepherd.records import Exit, Orders
+
+_FIRST_RETRY_SECONDS = 0.01
+_LONGEST_RETRY_SECONDS = 2.0
+log = logging.getLogger(__name__)
+
+
+class Reconciler:
+    def __init__(self, core: Core) -> None:
+        self._core, self._ledger = core, core.ledger
+        self._launcher = Launcher(core.instance.logs / "shepherd.log")
+        self._leases = Leases(core, on_progress=self._soon)
+        self._links: dict[str, ShepherdLink] = {}  # by attempt folder
+        self._setbacks: dict[str, int] = {}
+        self._due: set[str] = set()
+        core.spool.remove_all_but(core.ledger.active.values())
+        core.ledger.after_commit.append(self._on_commit)
+        for job_id in core.ledger.active:
+            self._soon(job_id)
+
+    def _on_commit(self, updates: Sequence[Update]) -> None:
+        for before, after, _ in updates:
+            if after.state in ACTIVE:
+                self._soon(after.id)
+            elif before is not None and before.state in ACTIVE:
+                self._setbacks.pop(before.id, None)
+                self._core.spool.attempt(before).remove()
+
+    def _soon(self, job_id: str) -> None:
+        if job_id not in self._due:
+            self._due.add(job_id)
+            self._core.wiki.post(self._reconcile, job_id)
+
+    def _again_later(self, job_id: str) -> None:
+        count = self._setbacks[job_id] = self._setbacks.get(job_id, 0) + 1
+        delay = min(_FIRST_RETRY_SECONDS * 2 ** min(count - 1, 20), _LONGEST_RETRY_SECONDS)
+        self._core.wiki.later(delay, self._soon, job_id)
+
+    def _reconcile(self, job_id: str) -> None:
+        self._due.discard(job_id)
+        job = self._ledger.active.get(job_id)
+        if job is None:
+            return
+        if job.state is State.CLEANUP:
+            if (on_nodes := self._leases.release(job)) is not None:
+                self._ledger.put(transitions.finish(job, on_nodes))
+            return
+        attempt = self._core.spool.attempt(job)
+        try:
+            if attempt.folder not in self._links:
+                self._find_shepherd(job, attempt)
+        except OSError as error:
+            if self._setbacks.get(job_id, 0) % 30 == 1:
+                log.warning("job %s: cannot start or reach its shepherd, and will keep trying: %s", job_id, error)
+            self._again_later(job_id)
+        if link := self._links.get(attempt.folder):
+            link.order(Orders(job.outcome is not None, job.state is State.SUSPENDED, job.request.wall_seconds))
+            self._leases.direct(job)
+
+    def _find_shepherd(self, job: Job, attempt: Attempt) -> None:
+        if self._collect(job, attempt.result()):
+            return
+        with attempt.lock() as lock:
+            if lock is None:
+                self._link(job, attempt, attempt.connect())
+            # Looked at again, because the shepherd may have finished since.
+            elif not self._collect(job, attempt.result()):
+                self._spawn(job, attempt, lock)
+
+    def _spawn(self, job: Job, attempt: Attempt, lock: int) -> None:
+        if not attempt.is_claimed():
+            if job.state is not State.STARTING:
+                # Its folder was removed under it. It has run, so it must not run again.
+                attempt.mark_claimed()
+            elif job.outcome is not None:
+                self._ledger.put(transitions.end(job, None, "", time.time(), usage=Usage()))
+                return
+            elif self._leases.prepare(job):
+                attempt.write_spec(build_spec(self._core, job, attempt))
+            else:
+                return
+        self._link(job, attempt, self._launcher.spawn(attempt, lock))
+
+    def _link(self, job: Job, attempt: Attempt, connection: socket.socket) -> None:
+        self._links[attempt.folder] = ShepherdLink(
+            self._core,
+            connection,
+            on_started=functools.partial(self._on_started, job.id, job.attempt),
+            on_closed=functools.partial(self._on_closed, job.id, attempt),
+        )
+
+    def _on_started(self, job_id: str, attempt_number: int, started_at: float) -> None:
+        job = self._ledger.active.get(job_id)
+        if job is not None and job.attempt == attempt_number and job.state is State.STARTING:
+            self._ledger.put(transitions.begin(job, started_at))
+
+    def _on_closed(self, job_id: str, attempt: Attempt) -> None:
+        del self._links[attempt.folder]
+        if attempt.has_result():
+            self._soon(job_id)
+        else:
+            self._again_later(job_id)
+
+    def _collect(self, job: Job, result: Exit | None) -> bool:
+        if result is None:
+            return False
+        with self._ledger.change() as change:
+            if job.state is State.STARTING and result.started_at is not None:
+                job = transitions.begin(job, result.started_at)
+                change.put(job)
+            usage = None
+            if result.wall_seconds is not None:
+                usage = Usage(result.cpu_seconds, result.peak_memory_bytes, result.wall_seconds)
+            outcome = None if result.outcome is None else State(result.outcome)
+            change.put(
+                transitions.end(job, outcome, result.reason, result.ended_at, result.exit_code, result.signal, usage)
+            )
+        return True
+
+
+def install(core: Core) -> None:
+    Reconciler(core)

@@ -1,0 +1,1 @@
+"""The node daemon, and the steps that run under its leases."""

@@ -1,0 +1,1 @@
+"""What both ends of the XML-RPC socket agree on."""
