@@ -4,9 +4,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from twisted.internet.interfaces import IHalfCloseableProtocol
 from twisted.internet.protocol import Factory
 from twisted.protocols.basic import LineReceiver
-from twisted.protocols.policies import TimeoutMixin
+from zope.interface import classImplements  # type: ignore[import-untyped]
 
 from raccoon.metrics.atoms import to_atom
 from raccoon.node.sampler import category, sample
@@ -21,7 +22,7 @@ Names = Callable[[], Sequence[str]]
 Report = Callable[[str], Mapping[str, Sequence[str]]]
 
 
-class _Client(LineReceiver, TimeoutMixin):
+class _Client(LineReceiver):
     delimiter = b"\n"
     MAX_LENGTH = MAX_REQUEST_BYTES
     transport: Any
@@ -32,13 +33,13 @@ class _Client(LineReceiver, TimeoutMixin):
     def connectionMade(self) -> None:
         # A client that does not read its replies is not read from either, so they cannot pile up.
         self.transport.registerProducer(self, True)
-        self.setTimeout(IDLE_SECONDS)
+        self._idle = self.transport.reactor.callLater(IDLE_SECONDS, self.transport.abortConnection)
         self._server.admit(self)
 
     def lineReceived(self, line: bytes) -> None:
         request = line.strip()
         if request in (b"S", b"#"):
-            self.resetTimeout()
+            self._idle.reset(IDLE_SECONDS)
             self._server.admit(self)
             # The dialect describes itself. Some clients read up to an empty line.
             self.transport.write(self._server.reply() + b"\n\n")
@@ -49,16 +50,23 @@ class _Client(LineReceiver, TimeoutMixin):
         self._refuse(b"a request has at most %d bytes" % MAX_REQUEST_BYTES)
 
     def _refuse(self, why: bytes) -> None:
-        self.transport.unregisterProducer()
         self.transport.write(b"(error %s)\n\n" % why)
+        self.readConnectionLost()
+
+    def readConnectionLost(self) -> None:
+        """A client such as `nc` closes its side as soon as it has asked, and is still owed the reply."""
+        self.transport.unregisterProducer()
         self.transport.loseConnection()
 
-    def timeoutConnection(self) -> None:
-        self.transport.abortConnection()
+    writeConnectionLost = readConnectionLost
 
     def connectionLost(self, reason: Any = None) -> None:
-        self.setTimeout(None)
+        if self._idle.active():
+            self._idle.cancel()
         self._server.clients.pop(self, None)
+
+
+classImplements(_Client, IHalfCloseableProtocol)
 
 
 class _Server(Factory[Any]):
@@ -79,7 +87,7 @@ class _Server(Factory[Any]):
         if len(self.clients) > MAX_CONNECTIONS:
             oldest = next(iter(self.clients))
             del self.clients[oldest]
-            oldest.timeoutConnection()
+            oldest.transport.abortConnection()
 
     def reply(self) -> bytes:
         if time.monotonic() - self._sampled_at > _FRESH_SECONDS:
