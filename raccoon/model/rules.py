@@ -1,6 +1,10 @@
 """The three shapes that every restriction on starting a job takes, so that a scheduler needs to know no others."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from raccoon.model.job import Job, Owner
+from raccoon.model.request import JobRequest
 
 
 class Quota(NamedTuple):
@@ -28,3 +32,40 @@ class Closure(NamedTuple):
     label: str
     users: frozenset[str] = frozenset()
     projects: frozenset[str] = frozenset()
+
+    def admits(self, job: Job) -> bool:
+        return job.owner.user in self.users or job.request.project in self.projects
+
+
+# Waiting jobs and the time in; those jobs, best first, out. Of a long run of equal jobs it is given only the first
+# ones, in the order submitted, and it must keep them so.
+Order = Callable[[Sequence[Job], float], Iterable[Job]]
+Displacement = Literal["suspend", "requeue"]
+# A waiting job and an active one in; how the first may displace the second, if at all, out.
+Preemption = Callable[[Job, Job], Displacement | None]
+
+
+class StartRules:
+    """What restricts and orders starts, in the daemon and in a simulation alike.
+
+    Waiting jobs are judged by kind, so a rule may look at a job's owner, its array and what it asks for, but not at its
+    name, paths, mail or dependencies. A suspended job keeps its quotas.
+    """
+
+    def __init__(self) -> None:
+        self.quotas: list[Callable[[Job], Iterable[Quota]]] = []
+        self.node_limits: list[Callable[[Owner, JobRequest], NodeLimit | None]] = []
+        # Given the present time; returns what is in force or ahead.
+        self.closures: list[Callable[[float], Iterable[Closure]]] = []
+        # The site's policy. None leaves the order to the scheduler.
+        self.order: Order | None = None
+        self.preemption: Preemption | None = None
+
+    def quotas_of(self, job: Job) -> list[Quota]:
+        return [quota for provider in self.quotas for quota in provider(job)]
+
+    def limits_of(self, owner: Owner, request: JobRequest) -> tuple[NodeLimit, ...]:
+        return tuple([limit for provider in self.node_limits if (limit := provider(owner, request)) is not None])
+
+    def closures_at(self, now: float) -> tuple[Closure, ...]:
+        return tuple([closure for provider in self.closures for closure in provider(now) if closure.end > now])

@@ -1,54 +1,104 @@
 """The checks that every start and resumption passes, whichever scheduler asks. Belongs to the wiki thread."""
 
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from raccoon.daemon.core import Core
+from raccoon.daemon.ledger import Update
+from raccoon.daemon.scheduling.setup import cluster_for, policy_for
 from raccoon.model import transitions
-from raccoon.model.errors import Fault, RaccoonError
-from raccoon.model.job import Job, Owner, Share
-from raccoon.model.node import NodeState
-from raccoon.model.request import JobRequest
+from raccoon.model.job import Job
 from raccoon.model.states import State
+from raccoon.sched.checks import Checks, shares_on
+from raccoon.sched.cluster import PREEMPTION, Cluster
+from raccoon.sched.forecast import Plan
+from raccoon.sched.offers import Offers, best_waiting
+from raccoon.sched.planner import Decisions
+from raccoon.sched.scheduler import Scheduler
+from raccoon.sched.timeline import Timeline
 
 
 class Gate:
     def __init__(self, core: Core) -> None:
         self._core = core
-        core.rules.request_checks.append(self._never_fits)
+        # Replaced whole, so any thread may read it. It trails the queue by a moment.
+        self.plan = Plan()
+        # Called when something has changed that may let a job start.
+        self.on_opportunity: list[Callable[[], None]] = []
+        # Features that are installed later add rules, so the cluster is first read when it is first needed.
+        self._scheduler = Scheduler(Cluster({}, core.rules), policy_for(core.settings), core.ledger.waiting.values())
+        self._is_outdated = True
+        core.ledger.after_commit.append(self._on_commit)
+        core.inventory.on_change.append(self._on_change)
+        core.rules.on_change.append(self._on_change)
 
-    def free_cpus(self) -> Counter[str]:
-        free = Counter(
-            {node.name: node.cpus for node in self._core.inventory.nodes.values() if node.state is NodeState.UP}
-        )
-        for job in self._core.ledger.active.values():
-            if job.state is not State.SUSPENDED:
-                free.subtract(job.task_nodes)
-        return +free
+    @property
+    def scheduler(self) -> Scheduler:
+        """In step with the ledger, the nodes and the rules."""
+        if self._is_outdated:
+            core = self._core
+            cluster = cluster_for(core.settings, core.inventory.nodes, core.rules, core.ledger.active.values())
+            self._scheduler.configure(cluster, policy_for(core.settings))
+            self._is_outdated = False
+        return self._scheduler
+
+    def reason(self, job_id: str) -> str:
+        """What the latest pass found to keep a queued job waiting. Any thread may ask."""
+        cohort = self._scheduler.backlog.cohort_of.get(job_id)
+        return cohort.reason if cohort else ""
 
     def start(self, job: Job, task_nodes: Sequence[str]) -> None:
-        """Start a job with one processor on each named node, or refuse with the cause."""
-        if len(task_nodes) != job.request.processors:
-            raise RaccoonError(f"job {job.id} needs {job.request.processors} processors, not {len(task_nodes)}")
-        shares = tuple(Share(node, cpus) for node, cpus in Counter(task_nodes).items())
-        started = transitions.start(job, shares, time.time())
-        self._require_room(started)
-        self._core.ledger.put(started)
+        """Start a job with one processor on each named node, in any order, or refuse with the cause."""
+        timeline = self._timeline()
+        started = transitions.start(job, (), timeline.now)
+        shares = Checks(timeline).start(job, shares_on(timeline, job, task_nodes))
+        self._core.ledger.put(started._replace(shares=shares))
 
     def resume(self, job: Job) -> None:
         """A suspended job gives up its processors, so it goes on only if they are free again."""
+        resumed = transitions.resume(job, time.time())
         if job.state is State.SUSPENDED:
-            self._require_room(job)
-        self._core.ledger.put(transitions.resume(job, time.time()))
+            Checks(self._timeline()).resume(job)
+        self._core.ledger.put(resumed)
 
-    def _require_room(self, job: Job) -> None:
-        free = self.free_cpus()
-        for share in job.shares:
-            if free[share.node] < share.cpus:
-                raise RaccoonError(f"node {share.node} has no room for job {job.id}", Fault.WRONG_STATE)
+    def carry_out(self, decisions: Decisions, now: float) -> None:
+        """Commit all that a pass decided in one transaction."""
+        if not (decisions.starts or decisions.resumptions or decisions.preemptions):
+            return
+        checks = Checks(Timeline(self.scheduler.cluster, now))
+        with self._core.ledger.change() as change:
+            for victim, how, by in decisions.preemptions:
+                if how == "suspend":
+                    checks.suspend(victim)
+                    change.put(transitions.suspend(victim, PREEMPTION, f"makes way for job {by.id}", now))
+                else:
+                    change.put(transitions.stop(victim, State.QUEUED, f"made way for job {by.id}", now), "preempted")
+            for job in decisions.resumptions:
+                checks.resume(job)
+                change.put(transitions.resume(job, now))
+            for job, _, _, shares in decisions.starts:
+                change.put(transitions.start(job, checks.start(job, shares), now))
 
-    def _never_fits(self, owner: Owner, request: JobRequest) -> Iterator[str]:
-        total = sum(node.cpus for node in self._core.inventory.nodes.values())
-        if request.processors > total:
-            yield f"the job asks for {request.processors} processors, but the cluster has {total}; ask for fewer"
+    def waiting(self, limit: int) -> list[Job]:
+        """Queued jobs for an outside scheduler, best first."""
+        return best_waiting(self.scheduler.backlog, self._timeline(), limit)
+
+    def offers(self) -> Offers:
+        """Good until the next change to any job."""
+        return Offers(self._timeline())
+
+    def _timeline(self) -> Timeline:
+        return Timeline(self.scheduler.cluster, time.time())
+
+    def _on_commit(self, updates: Sequence[Update]) -> None:
+        update = self._scheduler.update
+        if sum(update(after) for _, after, _ in updates):
+            self._notify()
+
+    def _on_change(self) -> None:
+        self._is_outdated = True
+        self._notify()
+
+    def _notify(self) -> None:
+        for listener in self.on_opportunity:
+            listener()

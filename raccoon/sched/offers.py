@@ -1,0 +1,109 @@
+"""What an outside scheduler may be offered, given the restrictions that it cannot see."""
+
+from typing import NamedTuple
+
+from raccoon.model.job import Job, Share
+from raccoon.model.rules import Quota
+from raccoon.model.states import State
+from raccoon.sched.backlog import Backlog, Cohort, first_jobs
+from raccoon.sched.demand import Demand
+from raccoon.sched.order import fifo
+from raccoon.sched.planner import FOR_NODES_UP
+from raccoon.sched.profile import NOW
+from raccoon.sched.search import earliest
+from raccoon.sched.timeline import Booking, Timeline
+
+# Past the first, nodes are no longer chosen by when they will be free. Past the second, none are chosen.
+_MAX_SEARCH_WORK = 100_000
+_MAX_WORK = 400_000
+
+
+class Offer(NamedTuple):
+    obstacle: str = ""  # why the job must not start now
+    task_nodes: tuple[str, ...] = ()  # if not empty, the job must run on these
+
+
+def best_waiting(backlog: Backlog, timeline: Timeline, limit: int) -> list[Job]:
+    """Up to `limit` jobs, best first. Neither long runs of equal jobs nor blocked ones crowd out another kind."""
+    rules, now = timeline.cluster.rules, timeline.now
+    order = rules.order or fifo
+    free: list[Cohort] = []
+    deferred: list[Cohort] = []
+    blocked: list[Cohort] = []
+    for cohort in backlog.cohorts.values():
+        job = cohort.jobs[0]
+        if cohort.begin_at > now:
+            deferred.append(cohort)
+        else:
+            (blocked if timeline.lacking(rules.quotas_of(job), now) else free).append(cohort)
+    chosen: list[Job] = []
+    for cohorts in (free, deferred, blocked):
+        # Each later class keeps a tenth of the places.
+        kept = sum(min(len(later), limit // 10) for later in (deferred, blocked)) if cohorts is free else 0
+        if (room := limit - len(chosen) - kept) > 0:
+            jobs = list(order(first_jobs(cohorts, 2 * room, room)[0], now))
+            chosen += _cut(jobs, {cohort.jobs[0].id for cohort in cohorts}, room, timeline)
+    return chosen
+
+
+def _cut(jobs: list[Job], heads: set[str], limit: int, timeline: Timeline) -> list[Job]:
+    """The better half in strict order; then the first of each other kind, those that fit now before the rest."""
+    if len(jobs) <= limit:
+        return jobs
+
+    def rank(job: Job) -> tuple[bool, bool]:
+        return job.id not in heads, job.request.processors > timeline.vacancy(job, NOW).unused
+
+    sure = limit // 2
+    kept = {job.id for job in sorted(jobs[sure:], key=rank)[: limit - sure]}
+    return jobs[:sure] + [job for job in jobs[sure:] if job.id in kept]
+
+
+class Offers:
+    """Ask for the best job first. Each offer counts against the next, so all that are made can be taken up together."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+
+    def offer(self, job: Job, choose_nodes: bool = False) -> Offer:
+        if job.state is State.HELD or job.awaits_dependencies:
+            return Offer(job.reason or ("is held" if job.hold else "waits for other jobs"))
+        timeline = self._timeline
+        quotas, demand = timeline.cluster.rules.quotas_of(job), timeline.demand(job)
+        start = job.request.begin_at if job.request.begin_at > timeline.now else NOW
+        end = max(start, timeline.now) + timeline.cluster.seconds_for(job)
+        if start == NOW and (quota := timeline.lacking(quotas, end)):
+            return Offer(f"waits for {quota.label}")
+        restricted = any(piece.gpus or piece.where.limits for piece, _ in demand)
+        offer = Offer()
+        if choose_nodes or restricted or timeline.closures_against(job, start, end):
+            offer = self._with_nodes(Booking(job, start, end, ()), demand, quotas)
+        if not offer.obstacle:
+            timeline.book(Booking(job, start, end, ()), quotas if start == NOW or job.request.reserve else ())
+        return offer
+
+    def _with_nodes(self, wanted: Booking, demand: Demand, quotas: list[Quota]) -> Offer:
+        timeline, job = self._timeline, wanted.job
+        if timeline.work > _MAX_WORK:
+            return Offer("waits for the jobs ahead of it")
+        if (shares := timeline.cluster.place_when_idle(demand)) is None:
+            return Offer(FOR_NODES_UP)
+        if wanted.start == NOW:
+            if free := timeline.place_now(demand, timeline.vacancy(job, wanted.end)):
+                timeline.book(wanted._replace(shares=free))
+                return Offer("", _task_nodes(free))
+            if any(piece.gpus for piece, _ in demand):
+                return Offer("waits for nodes with free GPUs")
+        if timeline.work < _MAX_SEARCH_WORK and (booking := earliest(timeline, job, demand, quotas)):
+            shares = booking.shares
+            if wanted.start == NOW or job.request.reserve:
+                timeline.book(booking)
+        # The other scheduler starts the job as soon as these nodes are free, which may be at any moment.
+        for closure in timeline.closures_against(job, wanted.start, wanted.end):
+            if any(share.node in closure.nodes for share in shares):
+                return Offer(f"waits, because it would run into {closure.label}")
+        return Offer("", _task_nodes(shares))
+
+
+def _task_nodes(shares: tuple[Share, ...]) -> tuple[str, ...]:
+    return tuple(share.node for share in shares for _ in range(share.cpus))

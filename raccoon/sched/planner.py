@@ -1,0 +1,260 @@
+"""One scheduling pass: a pure function of a snapshot and a time.
+
+Jobs are taken in order. Each starts if it fits for its whole time limit around the reservations made before it. The
+first that does not fit gets a reservation, as does each `-R y` job, so that backfilled jobs cannot delay them.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from raccoon.model.job import Job, Share
+from raccoon.model.rules import Displacement, Order, Quota
+from raccoon.model.states import State
+from raccoon.sched import preemption
+from raccoon.sched.cluster import Cluster
+from raccoon.sched.demand import Demand
+from raccoon.sched.order import PATIENCE_SECONDS, balanced, ready_at
+from raccoon.sched.profile import NEVER, NOW
+from raccoon.sched.search import earliest, quota_opening
+from raccoon.sched.timeline import Booking, Timeline, piece_of
+
+# A pass stops at either bound, and the next goes on from there. Submissions are served in between.
+MAX_STARTS = 64
+_MAX_WORK = 50_000
+# Whatever they cost, so that every pass gets further than the jobs that each one looks at again.
+_LEAST_SEARCHES = 32
+_WORK_PER_DEMAND = 10
+# Jobs that must wait for a closure to end may wait long, so none of them counts as the first in line.
+_MAX_AFTER_CLOSURES = 3
+
+FOR_PROCESSORS = "waits for free processors"
+FOR_RESERVATION = "waits, because it would run into a reservation"
+FOR_NODES_UP = "waits for nodes that are down, drained or unavailable"
+FOR_SUITABLE_NODES = "waits for suitable nodes to be free"
+FOR_TURN = "waits for the jobs ahead of it"
+
+
+class Policy(NamedTuple):
+    order: Order = balanced  # unless the site's rules have one
+    backfill: bool = True
+    max_reservations: int = 16
+
+
+class Snapshot(NamedTuple):
+    cluster: Cluster
+    waiting: Sequence[Job]  # those that may start now, and deferred ones that ask for a reservation
+    policy: Policy = Policy()
+    promised: Sequence[Booking] = ()  # the reservations of the pass before
+    followed: Collection[str] = ()  # jobs with equal ones behind them that `waiting` leaves out
+
+
+class Preempt(NamedTuple):
+    victim: Job
+    how: Displacement
+    by: Job
+
+
+class Decisions(NamedTuple):
+    order: list[Job]
+    reached: int  # how many of `order` were judged
+    starts: list[Booking]
+    resumptions: list[Job]
+    preemptions: list[Preempt]
+    reservations: list[Booking]
+    reasons: dict[str, str]
+    wake_at: float  # when to look again even if nothing happens
+
+
+def plan(snapshot: Snapshot, now: float) -> Decisions:
+    return _Pass(snapshot, now).run()
+
+
+def has_appointment(job: Job) -> bool:
+    return job.request.reserve and job.request.begin_at > job.submitted_at
+
+
+def in_order(snapshot: Snapshot, now: float) -> list[Job]:
+    """Jobs with an appointment, then those that were promised a start, then the rest by the policy."""
+    policy, site_order = snapshot.policy, snapshot.cluster.rules.order
+    appointed = sorted(
+        (job for job in snapshot.waiting if job.request.reserve and has_appointment(job)),
+        key=lambda job: (job.number, job.task),
+    )
+    first = {job.id: (job.submitted_at, job) for job in appointed[: policy.max_reservations]}
+    # A site's priorities overrule promises.
+    if site_order is None and (promised := {booking.job.id for booking in snapshot.promised} - first.keys()):
+        # New appointments may push a promise back, but not for ever.
+        first |= {job.id: (ready_at(job) + PATIENCE_SECONDS, job) for job in snapshot.waiting if job.id in promised}
+    rest = [job for job in snapshot.waiting if job.id not in first and job.request.begin_at <= now]
+    ahead = [job for _, job in sorted(first.values(), key=lambda entry: entry[0])]
+    return [*ahead, *(site_order or policy.order)(rest, now)]
+
+
+class _Pass:
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self._snapshot, self._now = snapshot, now
+        self._cluster, self._policy = snapshot.cluster, snapshot.policy
+        self._timeline = Timeline(snapshot.cluster, now)
+        self._starts: list[Booking] = []
+        self._resumptions: dict[str, Booking] = {}
+        self._preemptions: list[Preempt] = []
+        self._reservations: dict[str, Booking] = {}
+        self._reasons: dict[str, str] = {}
+        self._asked_for = 0  # reservations of -R y jobs
+        self._after_closures = 0
+        self._has_first_in_line = False
+        self._searches = 0
+
+    def run(self) -> Decisions:
+        timeline, order = self._timeline, in_order(self._snapshot, self._now)
+        self._keep_appointments(order)
+        for job in self._cluster.preempted.values():
+            self._plan_resumption(job)
+        reached = 0
+        for job in order:
+            reached += 1
+            work, started = timeline.work, len(self._starts)
+            if reason := self._judge(job):
+                self._reasons[job.id] = reason
+            elif len(self._starts) == MAX_STARTS or job.id in self._snapshot.followed:
+                break
+            self._searches += timeline.work > work + _WORK_PER_DEMAND and started == len(self._starts)
+            searches = self._searches - len(self._reservations)
+            if self._preemptions or (timeline.work > _MAX_WORK and (self._starts or searches >= _LEAST_SEARCHES)):
+                break
+        resumed = [booking.job for booking in self._resumptions.values() if booking.start == NOW]
+        wake_at = min((closure.end for closure in timeline.closures), default=NEVER)
+        reservations = list(self._reservations.values())
+        return Decisions(order, reached, self._starts, resumed, self._preemptions, reservations, self._reasons, wake_at)
+
+    def _keep_appointments(self, order: Sequence[Job]) -> None:
+        """One that is on time keeps its nodes, so that planning another afresh cannot take them."""
+        timeline = self._timeline
+        for booking in self._snapshot.promised:
+            job, start, end, shares = booking
+            if start != job.request.begin_at or start <= self._now or self._asked_for >= self._policy.max_reservations:
+                continue
+            quotas, names = self._cluster.rules.quotas_of(job), {share.node for share in shares}
+            if (
+                job in order[: len(self._snapshot.promised) + self._policy.max_reservations]
+                and timeline.has_room(booking)
+                and quota_opening(timeline, quotas, start, end - start) == start
+                and all(closure.nodes.isdisjoint(names) for closure in timeline.closures_against(job, start, end))
+                and all(names <= limit.nodes for limit in self._cluster.rules.limits_of(job.owner, job.request))
+            ):
+                timeline.book(booking, quotas)
+                self._reservations[job.id] = booking
+                self._asked_for += 1
+
+    def _plan_resumption(self, job: Job) -> None:
+        """A displaced job has its processors back before any job that could not displace it."""
+        timeline = self._timeline
+        at_once = Booking(job, NOW, timeline.end_if_started(job), job.shares)
+        closures = timeline.closures_against(job, NOW, at_once.end)
+        booking: Booking | None = at_once
+        if not timeline.has_room(at_once) or any(share.node in one.nodes for one in closures for share in job.shares):
+            booking = earliest(timeline, job, tuple((piece_of(job, share), 1) for share in job.shares))
+        if booking is not None:
+            timeline.book(booking)
+            self._resumptions[job.id] = booking
+
+    def _judge(self, job: Job) -> str:
+        """Start the job, or say why it waits."""
+        timeline, request = self._timeline, job.request
+        quotas = self._cluster.rules.quotas_of(job)
+        if request.begin_at > self._now:
+            if job.id not in self._reservations:
+                self._reserve(job, timeline.demand(job), quotas)
+            return "waits for its start time"
+        end = self._now + request.wall_seconds + self._cluster.grace_seconds
+        if quotas and (quota := timeline.lacking(quotas, end)):
+            self._queue_for_quota(job, quota, quotas)
+            return f"waits for {quota.label}"
+        if self._has_first_in_line and not self._policy.backfill:
+            return FOR_TURN
+        vacancy = timeline.vacancy(job, end)
+        too_few = request.processors > vacancy.unused and not request.shared
+        may_preempt = self._cluster.rules.preemption is not None
+        if too_few and self._has_first_in_line and not request.reserve and not may_preempt:
+            return self._shortage(job, too_few)
+        timeline.work += _WORK_PER_DEMAND
+        demand = timeline.demand(job)
+        if not too_few and (shares := timeline.place_now(demand, vacancy)):
+            return self._start(job, shares, quotas)
+        if may_preempt and (outcome := self._preempt(job, demand, quotas)) is not None:
+            return outcome
+        reason = self._shortage(job, too_few)
+        if not self._has_first_in_line or self._may_ask(job):
+            return reason if self._reserve(job, demand, quotas) else FOR_NODES_UP
+        return reason
+
+    def _start(self, job: Job, shares: tuple[Share, ...], quotas: Sequence[Quota]) -> str:
+        booking = Booking(job, NOW, self._timeline.end_if_started(job), shares)
+        self._timeline.book(booking, quotas)
+        self._starts.append(booking)
+        return ""
+
+    def _may_ask(self, job: Job) -> bool:
+        return job.request.reserve and self._asked_for < self._policy.max_reservations
+
+    def _reserve(self, job: Job, demand: Demand, quotas: Sequence[Quota]) -> bool:
+        """False if the nodes that are up could not hold the job even when idle."""
+        timeline = self._timeline
+        if self._cluster.place_when_idle(demand) is None:
+            timeline.work += len(timeline.profiles)
+            return False
+        if (booking := earliest(timeline, job, demand, quotas)) is None:
+            return True
+        if self._may_ask(job):
+            self._asked_for += 1
+        elif any(booking.start == closure.end for closure in timeline.closures):
+            self._after_closures += 1
+            if self._after_closures > _MAX_AFTER_CLOSURES:
+                return True
+        else:
+            self._has_first_in_line = True
+        timeline.book(booking, quotas)
+        self._reservations[job.id] = booking
+        return True
+
+    def _queue_for_quota(self, job: Job, quota: Quota, quotas: Sequence[Quota]) -> None:
+        """Jobs that need little of a quota must not starve one that needs much. Nodes are kept for it only at last."""
+        timeline, pool = self._timeline, self._timeline.pool(quota.key)
+        starving = quota.amount > 1 and self._now - ready_at(job) >= PATIENCE_SECONDS
+        if self._may_ask(job) or (starving and not self._has_first_in_line):
+            self._reserve(job, timeline.demand(job), quotas)
+        elif quota.amount > 1 and not pool.is_reserved:
+            seconds = self._cluster.seconds_for(job)
+            if (start := pool.opening(quota, self._now, seconds)) != NEVER:
+                pool.take(quota.amount, start, start + seconds)
+
+    def _preempt(self, job: Job, demand: Demand, quotas: Sequence[Quota]) -> str | None:
+        """As `_judge`, or None if displacing jobs would not help."""
+        timeline = self._timeline
+        victims = preemption.candidates(timeline, job, self._resumptions)
+        if (found := preemption.make_way(timeline, job, demand, victims)) is None:
+            return None
+        shares, victims = found
+        slow = [victim for victim in victims if victim.how != "suspend"]
+        if not slow:
+            for victim in victims:
+                if victim.booking.job.state is State.SUSPENDED:
+                    del self._resumptions[victim.booking.job.id]
+                else:
+                    self._preemptions.append(Preempt(victim.booking.job, "suspend", job))
+            return self._start(job, shares, quotas)
+        # Nothing is suspended until the jobs that are stopped have gone.
+        self._preemptions += [Preempt(victim.booking.job, victim.how, job) for victim in slow if victim.how]
+        for victim in victims:
+            victim.come_back(timeline)
+        if booking := earliest(timeline, job, demand, quotas):
+            timeline.book(booking, quotas)
+            self._reservations[job.id] = booking
+        return "waits for the jobs that it displaces to stop"
+
+    def _shortage(self, job: Job, too_few: bool) -> str:
+        """A cause that is cheap to find. `explain` finds the exact one."""
+        if not too_few:
+            return FOR_SUITABLE_NODES
+        idle = self._timeline.vacancy(job, NOW).unused
+        return FOR_PROCESSORS if job.request.processors > idle else FOR_RESERVATION

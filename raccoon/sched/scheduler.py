@@ -1,0 +1,132 @@
+"""What lasts from one pass to the next: the backlog, the promises made, and which jobs are yet to be judged.
+
+A submission has only itself judged, with the few best jobs. When anything is freed, a sweep judges every kind of job,
+over as many bounded passes as that takes.
+"""
+
+import heapq
+import itertools
+from collections.abc import Iterable
+
+from raccoon.model.job import Job
+from raccoon.model.states import ACTIVE, State
+from raccoon.sched.backlog import Backlog, Cohort, first_jobs
+from raccoon.sched.cluster import Cluster
+from raccoon.sched.planner import MAX_STARTS, Decisions, Policy, Snapshot, plan
+from raccoon.sched.profile import NEVER
+from raccoon.sched.timeline import Booking
+
+DEPTH = 10_000  # kinds of job in one pass
+_FRONT = 16  # the best kinds, which every pass judges
+
+
+class Scheduler:
+    def __init__(self, cluster: Cluster, policy: Policy, waiting: Iterable[Job] = ()) -> None:
+        self.cluster, self.policy = cluster, policy
+        self.backlog = Backlog()
+        self.promised: list[Booking] = []
+        self._front: list[Cohort] = []
+        self._new: dict[Cohort, None] = {}
+        self._unjudged: list[Cohort] = []
+        self._needs_sweep = True
+        self._deferred: list[tuple[float, int, Cohort]] = []
+        self._arrivals = itertools.count()
+        self._closure_ends_at = NEVER
+        for job in waiting:
+            self.update(job)
+
+    def configure(self, cluster: Cluster, policy: Policy) -> None:
+        """The nodes, the rules or the settings have changed."""
+        self.cluster, self.policy = cluster, policy
+        self._needs_sweep = True
+
+    def reconsider(self) -> None:
+        """The latest decisions were not carried out."""
+        self._needs_sweep = True
+
+    def update(self, job: Job) -> bool:
+        """Take note of a job's new state. Returns whether a pass could now decide anything new."""
+        left, earlier = self.backlog.remove(job), self.cluster.active.get(job.id)
+        if earlier or job.state in ACTIVE:
+            self.cluster.update(job)
+        if (cohort := self.backlog.add(job)) is not None:
+            if len(cohort.jobs) == 1 and cohort.begin_at:
+                heapq.heappush(self._deferred, (cohort.begin_at, next(self._arrivals), cohort))
+            self._new[cohort] = None
+        if earlier and earlier.state is State.STARTING and job.state is State.RUNNING:
+            frees = self.cluster.rules.preemption is not None
+        else:
+            frees = earlier is not None or (left is not None and job.state is not State.STARTING)
+        self._needs_sweep |= frees
+        return frees or cohort is not None
+
+    @property
+    def has_more_to_judge(self) -> bool:
+        return bool(self._unjudged or self._new or self._needs_sweep)
+
+    @property
+    def wake_at(self) -> float:
+        """When the passing of time alone may let a job start."""
+        while self._deferred and not self._deferred[0][2].jobs:
+            heapq.heappop(self._deferred)
+        if not self.backlog.cohorts and not self.cluster.preempted:
+            return NEVER
+        return min(self._closure_ends_at, self._deferred[0][0] if self._deferred else NEVER)
+
+    def decide(self, now: float) -> Decisions:
+        """One pass. The caller carries it out, and tells `update` of each job that changes."""
+        cohorts = self._next_cohorts(now)
+        waiting, followed = first_jobs(cohorts, DEPTH, MAX_STARTS)
+        decisions = plan(Snapshot(self.cluster, waiting, self.policy, self.promised, followed), now)
+        self._remember(decisions, followed)
+        return decisions
+
+    def snapshot(self, now: float, depth: int) -> Snapshot:
+        """The best jobs, and as many others as make up `depth`, for a look ahead that decides nothing."""
+        others = itertools.islice((one for one in self.backlog.cohorts.values() if one.begin_at <= now), depth)
+        waiting, _ = first_jobs(self._with_front(others), depth, depth)
+        return Snapshot(self.cluster, waiting, self.policy, self.promised)
+
+    def _next_cohorts(self, now: float) -> list[Cohort]:
+        while self._deferred and self._deferred[0][0] <= now:
+            self._new[heapq.heappop(self._deferred)[2]] = None
+        if now >= self._closure_ends_at:
+            self._needs_sweep = True
+        if self._needs_sweep and not self._unjudged:
+            self._unjudged, self._needs_sweep = list(self.backlog.cohorts.values()), False
+        queue = list(dict.fromkeys((*self._new, *self._unjudged[:DEPTH])))
+        self._new, self._unjudged = {}, queue[DEPTH:] + self._unjudged[DEPTH:]
+        return self._with_front(cohort for cohort in queue[:DEPTH] if cohort.begin_at <= now)
+
+    def _with_front(self, others: Iterable[Cohort]) -> list[Cohort]:
+        reserving = itertools.islice(self.backlog.reserving, self.policy.max_reservations)
+        return [cohort for cohort in dict.fromkeys((*reserving, *self._front, *others)) if cohort.jobs]
+
+    def _remember(self, decisions: Decisions, followed: set[str]) -> None:
+        cohort_of = self.backlog.cohort_of
+        for job_id, reason in decisions.reasons.items():
+            cohort_of[job_id].reason = reason
+        unreached = [cohort_of[job.id] for job in decisions.order[decisions.reached :]]
+        emptied = [cohort_of[start.job.id] for start in decisions.starts if start.job.id in followed]
+        if unreached or emptied:
+            self._unjudged = [*dict.fromkeys(emptied + unreached), *self._unjudged]
+        reserved = {booking.job.id for booking in decisions.reservations}
+        # A pass that was cut short has not gone back on the promises that it did not reach.
+        postponed = {job.id for job in decisions.order[decisions.reached :]} - reserved
+        kept = [booking for booking in self.promised if booking.job.id in postponed]
+        promised = decisions.reservations + kept
+        # Whatever a dropped reservation kept waiting may be free to start.
+        if {booking.job.id for booking in self.promised} - reserved - postponed and len(cohort_of) > len(
+            decisions.order
+        ):
+            self._needs_sweep = True
+        self.promised = promised
+        front = {cohort_of[booking.job.id]: None for booking in promised}
+        started = {start.job.id for start in decisions.starts}
+        for job in decisions.order:
+            if len(front) >= _FRONT + len(promised):
+                break
+            if job.id not in started:
+                front[cohort_of[job.id]] = None
+        self._front = list(front)
+        self._closure_ends_at = decisions.wake_at

@@ -1,0 +1,166 @@
+"""The cluster from now on, with the starts and reservations that one round of planning has made so far."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from raccoon.model.job import Job, Share
+from raccoon.model.rules import Closure, Quota
+from raccoon.model.states import State
+from raccoon.sched.cluster import Cluster
+from raccoon.sched.demand import Demand, Piece, Where, demand_of
+from raccoon.sched.placement import place
+from raccoon.sched.pool import Pool
+from raccoon.sched.profile import GPUS, NOW, SLOTS, UNUSED, Room, processor_load, with_holdings
+
+
+class Booking(NamedTuple):
+    """A job on its nodes for a stretch of time."""
+
+    job: Job
+    start: float
+    end: float
+    shares: tuple[Share, ...]
+
+
+class Vacancy:
+    """What is free from now until some time. It serves every job that ends before the next reservation begins."""
+
+    def __init__(self, end: float, closed: frozenset[str]) -> None:
+        self.end, self.closed = end, closed
+        self.rooms: dict[str, Room] = {}
+        self.unused = 0  # processors in all
+        self.most: dict[Piece, int] = {}  # no more of each will fit
+
+    def note(self, name: str, room: Room) -> None:
+        if earlier := self.rooms.get(name):
+            self.unused -= max(0, earlier[UNUSED])
+        if room[SLOTS] > 0 and name not in self.closed:
+            self.rooms[name] = room
+            self.unused += max(0, room[UNUSED])
+        elif earlier:
+            del self.rooms[name]
+
+
+class Timeline:
+    def __init__(self, cluster: Cluster, now: float) -> None:
+        self.cluster, self.now = cluster, now
+        self.profiles = cluster.profiles()
+        self.closures = cluster.rules.closures_at(now)
+        self.work = 0  # roughly, how many nodes have been looked at; planning is bounded by this and not by a clock
+        self._pools: dict[str, Pool] = {}
+        self._dips = sorted({closure.start for closure in self.closures})
+        self._selective = [closure for closure in self.closures if closure.users or closure.projects]
+        self._vacancies: dict[tuple[object, ...], Vacancy] = {}
+
+    def demand(self, job: Job) -> Demand:
+        return demand_of(job.request, self.cluster.rules.limits_of(job.owner, job.request))
+
+    def end_if_started(self, job: Job) -> float:
+        return self.now + self.cluster.seconds_for(job, self.now)
+
+    def pool(self, key: str) -> Pool:
+        if key not in self._pools:
+            self._pools[key] = self.cluster.pool(key)
+        return self._pools[key]
+
+    def lacking(self, quotas: Iterable[Quota], end: float) -> Quota | None:
+        """The first quota that cannot be had from now until `end`."""
+        for quota in quotas:
+            if not self.pool(quota.key).allows_now(quota, end):
+                return quota
+        return None
+
+    def closures_against(self, job: Job, start: float, end: float) -> list[Closure]:
+        return [one for one in self.closures if one.start < end and one.end > start and not one.admits(job)]
+
+    def vacancy(self, job: Job, end: float) -> Vacancy:
+        """With an `end` of NOW: what is free at this instant, whatever is reserved or closed."""
+        key: tuple[object, ...] = (bisect_left(self._dips, end),)
+        if self._selective:
+            key += tuple([closure.admits(job) for closure in self._selective])
+        if (vacancy := self._vacancies.get(key)) is None:
+            closed = frozenset[str]().union(*{closure.nodes for closure in self.closures_against(job, NOW, end)})
+            vacancy = self._vacancies[key] = Vacancy(end, closed)
+            for name, profile in self.profiles.items():
+                if profile.rooms[0][SLOTS] > 0:
+                    vacancy.note(name, profile.room(NOW, end))
+                    self.work += 3
+        return vacancy
+
+    def place_now(self, demand: Demand, vacancy: Vacancy) -> tuple[Share, ...] | None:
+        if any(vacancy.most.get(piece, count) < count for piece, count in demand):
+            return None
+        supply = []
+        for piece, count in demand:
+            takes = self.supply(piece, vacancy.rooms)
+            vacancy.most[piece] = sum(takes.values())
+            if vacancy.most[piece] < count:
+                return None
+            supply.append(_best_first(piece, count, takes, vacancy.rooms))
+        return place(demand, supply)
+
+    def supply(self, piece: Piece, rooms: Mapping[str, Room]) -> dict[str, int]:
+        eligible = self.cluster.eligible(piece.where)
+        fewer, more = (rooms, eligible) if len(rooms) < len(eligible) else (eligible, rooms)
+        self.work += len(fewer)
+        fitting = piece.fitting
+        return {name: count for name in fewer if name in more and (count := fitting(rooms[name]))}
+
+    def book(self, booking: Booking, quotas: Sequence[Quota] = ()) -> None:
+        """A start of NOW is a start at once; any other is a reservation."""
+        for quota in quotas:
+            self.pool(quota.key).take(quota.amount, booking.start, booking.end)
+        if booking.shares:
+            self._change(booking, booking.job.state is State.SUSPENDED, give_back=False)
+
+    def cancel(self, booking: Booking, processors_only: bool) -> None:
+        """Give back nodes that were booked, or that an active job holds. Quotas stay taken."""
+        self._change(booking, processors_only, give_back=True)
+
+    def restore(self, booking: Booking, processors_only: bool) -> None:
+        """Undo `cancel`."""
+        self._change(booking, processors_only, give_back=False)
+
+    def _change(self, booking: Booking, processors_only: bool, give_back: bool) -> None:
+        job, start, end, shares = booking
+        cluster = self.cluster
+        if start != NOW:
+            insort(self._dips, start)
+        if start != NOW or give_back:
+            self._vacancies.clear()
+        for share in shares:
+            if (profile := self.profiles.get(share.node)) is None:
+                continue
+            load = processor_load(job.request, share, cluster.nodes[share.node], cluster.share_factor, start != NOW)
+            load = load if processors_only else with_holdings(load, share)
+            profile = self.profiles[share.node] = profile.taking(load, start, end, give_back)
+            self.work += len(profile.times) + 3 * len(self._vacancies)
+            for vacancy in self._vacancies.values():
+                vacancy.note(share.node, profile.room(NOW, vacancy.end))
+
+    def has_room(self, booking: Booking) -> bool:
+        return all(self.takes_share(booking, share) for share in booking.shares)
+
+    def takes_share(self, booking: Booking, share: Share) -> bool:
+        """Whether the node is up and has room. A suspended job already has all but its processors."""
+        job, start, end, _ = booking
+        if (profile := self.profiles.get(share.node)) is None:
+            return False
+        return bool(piece_of(job, share).fitting(profile.room(start, end)))
+
+
+def piece_of(job: Job, share: Share) -> Piece:
+    """What a job needs to take up a share that is already chosen."""
+    memory, gpus = (0, 0) if job.state is State.SUSPENDED else (share.memory_bytes, len(share.gpus))
+    return Piece(Where((share.node,)), share.cpus, memory, gpus, job.request.shared, job.request.exclusive)
+
+
+def _best_first(piece: Piece, count: int, takes: dict[str, int], rooms: Mapping[str, Room]) -> dict[str, int]:
+    """Spare the GPU nodes, use few nodes, and leave whole nodes for the jobs that need them."""
+    if len(takes) == 1:
+        return takes
+    # Jobs that share do so only once there is nowhere to be alone.
+    sign = -1 if piece.shared else 1
+    ranks = {name: (rooms[name][GPUS], -min(most, count), sign * rooms[name][UNUSED]) for name, most in takes.items()}
+    return {name: takes[name] for name in sorted(ranks, key=ranks.__getitem__)}
