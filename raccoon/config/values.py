@@ -1,14 +1,23 @@
 """The kinds of value that settings hold. Every scalar arrives as text, and these types give it meaning."""
 
+import math
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP as NO_GROUPS
 from ClusterShell.NodeSet import NodeSet, NodeSetException
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, StringConstraints
+from ClusterShell.RangeSet import RangeSetException
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, StringConstraints, ValidationInfo
 
 from raccoon.model.errors import RaccoonError
 from raccoon.model.units import parse_seconds, parse_size
+
+MAX_NODE_NAMES = 100_000
+# Safe in Wiki records, Ganglia XML and file names.
+WORD_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
+_SPAN = r"([0-9]+) *(?:- *([0-9]+))?"
+_NAME_PATTERN = re.compile(r"(?:[\w.,!&^ -]|\[(?:[0-9]{1,18}+(?![0-9])|[,/ -])++\])++", re.ASCII)
 
 
 class Section(BaseModel):
@@ -40,23 +49,51 @@ def from_text(parse: Callable[[str], Any]) -> PlainValidator:
 
 
 def parse_address(text: str) -> HostPort:
-    host, _, port = text.rpartition(":")
-    if not host or not port.isascii() or not port.isdigit() or int(port) > 65535:
-        raise RaccoonError(f"{text!r} is not an address; write HOST:PORT, such as 127.0.0.1:8649")
-    return HostPort(host.strip("[]"), int(port))
+    match = re.fullmatch(r"(?:\[([0-9A-Za-z:.%]+)\]|([0-9A-Za-z._-]+)):([0-9]{1,5})", text.strip())
+    if match is None or int(match[3]) > 65535:
+        raise RaccoonError(f"{text[:80]!r} is not an address; write HOST:PORT, such as 127.0.0.1:8649")
+    return HostPort(match[1] or match[2], int(match[3]))
 
 
-def _expand_names(value: object) -> object:
-    patterns = value if isinstance(value, list | tuple) else [value]
-    try:
-        return tuple(NodeSet.fromlist(patterns, resolver=NO_GROUPS))
-    except (NodeSetException, TypeError):
-        raise ValueError(f"{value!r} is not a node name or a range such as n[0-3]") from None
+class NameBudget:
+    """The context of one validation, so that many large ranges are refused as one huge range is."""
+
+    def __init__(self) -> None:
+        self.left = MAX_NODE_NAMES
+
+
+def _most_names(term: str) -> int:
+    """Counted from the text, since ClusterShell writes a range out as it parses it."""
+    return math.prod(
+        sum(abs(int(last or first) - int(first)) + 1 for first, last in re.findall(_SPAN, bracket)) or 1
+        for bracket in re.findall(r"\[([^\[\]]*)\]", term)
+    )
+
+
+def _expand_names(value: object, info: ValidationInfo) -> object:
+    budget = info.context if isinstance(info.context, NameBudget) else NameBudget()
+    names: dict[str, None] = {}
+    for pattern in value if isinstance(value, list | tuple) else [value]:
+        refusal = ValueError(f"{pattern!r:.80} is not a node name or a range such as n[0-3]")
+        if not isinstance(pattern, str) or not _NAME_PATTERN.fullmatch(pattern):
+            raise refusal
+        count = sum(map(_most_names, re.findall(r"(?:[^,!&^\[]|\[[^\[\]]*\])+", pattern)))
+        if count > budget.left:
+            raise ValueError(f"with {pattern[:80]!r} the settings are over the limit of {MAX_NODE_NAMES:,} node names")
+        budget.left -= count
+        try:
+            names |= dict.fromkeys(
+                [pattern] if re.fullmatch(WORD_PATTERN, pattern) else NodeSet(pattern, resolver=NO_GROUPS)
+            )
+        except (NodeSetException, RangeSetException):
+            raise refusal from None
+    if not names:
+        raise ValueError("it names no node")
+    return tuple(names)
 
 
 Address = Annotated[HostPort, from_text(parse_address)]
 Seconds = Annotated[float, from_text(parse_seconds)]
 Size = Annotated[int, from_text(parse_size)]
-# Safe in Wiki records, Ganglia XML and file names.
-Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")]
+Word = Annotated[str, StringConstraints(pattern=WORD_PATTERN)]
 NodeNames = Annotated[tuple[Word, ...], BeforeValidator(_expand_names)]
