@@ -1,7 +1,8 @@
-"""Mail to users about their jobs."""
+"""Mail to users about their jobs: written with the job's own commit, and delivered by a separate process."""
 
 from raccoon.daemon.core import Core
+from raccoon.daemon.mail.postmaster import Postmaster
 
 
 def install(core: Core) -> None:
-    pass
+    Postmaster(core)

@@ -1,0 +1,229 @@
+"""Mail as a real SMTP server, and a sendmail program, receive it."""
+
+import asyncio
+import contextlib
+import email
+import email.policy
+import socket
+import threading
+
+import pytest
+from aiosmtpd.smtp import SMTP
+
+from raccoon.store import database, outbox
+from tests.harness import Site, until
+
+
+class Server:
+    """aiosmtpd on a port that is reserved from the start, and refuses connections until `listen`."""
+
+    def __init__(self):
+        self.received = []  # recipients, and the message
+        self.refusals = {}
+        self.may_answer = threading.Event()
+        self.may_answer.set()
+        self._socket = socket.socket()
+        self._socket.bind(("127.0.0.1", 0))
+        port = self._socket.getsockname()[1]
+        self.settings = f"cluster: lab\nkill_grace: 1s\nmail: {{smtp: '127.0.0.1:{port}', from: raccoon@lab.example}}\n"
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def listen(self):
+        serving = self._loop.create_server(lambda: SMTP(self, hostname="lab", loop=self._loop), sock=self._socket)
+        self._server = asyncio.run_coroutine_threadsafe(serving, self._loop).result()
+        return self
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if address not in self.refusals:
+            envelope.rcpt_tos.append(address)
+        return self.refusals.get(address, "250 OK")
+
+    async def handle_DATA(self, server, session, envelope):
+        message = email.message_from_bytes(envelope.content, policy=email.policy.default)
+        self.received.append((envelope.rcpt_tos, message))
+        while not self.may_answer.is_set():
+            await asyncio.sleep(0.02)
+        return "250 OK"
+
+    def subjects(self):
+        return [message["Subject"] for _, message in self.received]
+
+    def close(self):
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._socket.close()
+        self._loop.close()
+
+
+def waiting(site):
+    with contextlib.closing(database.open_for_reading(site.home / "state" / "raccoon.db")) as db:
+        return outbox.backlog(db)[0]
+
+
+def delivered(site, *ids):
+    """A job's mail is written with its end, so once the outbox is empty no more will come."""
+    site.client.wait(ids, 120)
+    until(lambda: not waiting(site), "the outbox to empty")
+
+
+def submit_array(site, script, tasks, **fields):
+    request = {"processors": 1, "wall_seconds": 60, "workdir": str(site.work), "array": {"ranges": [[1, tasks, 1]]}}
+    return site.client.submit(["sh", "-c", script], environment=site.env, **request | fields)
+
+
+@pytest.fixture
+def server():
+    with contextlib.closing(Server()) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def _mailing_site(tmp_path_factory):
+    with contextlib.closing(Server()) as server, contextlib.closing(Site(tmp_path_factory.mktemp("mail"))) as site:
+        yield site.up("--nodes", "2", "--cpus", "50", settings=server.listen().settings), server
+
+
+@pytest.fixture
+def mailing(_mailing_site):
+    _mailing_site[1].received.clear()
+    return _mailing_site
+
+
+def test_the_end_of_a_job_is_mailed_with_its_facts(mailing):
+    site, server = mailing
+    job_id = site.shell("exit 3", "-N", "fold", "-M", "ann@lab.example", processors=100)
+    delivered(site, job_id)
+    [(recipients, message)] = server.received
+    assert (recipients, message["To"], message["From"]) == (["ann@lab.example"], *recipients, "raccoon@lab.example")
+    assert message["Subject"] == f"[lab] Job {job_id} (fold) failed"
+    facts = {key: value.strip() for key, _, value in (row.partition(":") for row in message.get_content().splitlines())}
+    expected = {"Job": job_id, "Name": "fold", "Result": "failed", "Exit status": "3", "Nodes": "n[0-1]"}
+    assert facts.items() >= (expected | {"Output": site.job(job_id)["stdout"]}).items()
+    assert facts["Submitted"] <= facts["Started"] <= facts["Ended"]
+
+
+def test_only_the_events_that_were_asked_for_are_mailed(mailing):
+    site, server = mailing
+    cases = [("n", "false"), ("a", "true"), ("a", "false"), ("b", "false"), ("be", "true")]
+    ids = [site.shell(program, "-m", events, "-N", f"{events}-{program}") for events, program in cases]
+    delivered(site, *ids)
+    assert sorted(subject.partition("(")[2] for subject in server.subjects()) == [
+        "a-false) failed",
+        "b-false) started",
+        "be-true) completed",
+        "be-true) started",
+    ]
+    assert server.received[0][0] == [f"{site.job(ids[0])['user']}@{socket.gethostname()}"]
+
+
+def test_users_text_stays_text(mailing):
+    site, server = mailing
+    names = {
+        "a\r\nBcc: x@lab.example\n\n.\n": "a\\r\\nBcc: x@lab.example\\n\\n.\\n",
+        "=?utf-8?q?=0ABcc:_x?=": "=?utf-8?q?=0ABcc:_x?=",
+        "caf\xe9 \udcff \x1b[2J": "caf\xe9 \\xff \\x1b[2J",
+        "x" * 1000: "x" * 60,
+    }
+    ids = [site.shell("true", "-N", name, "-M", "ann@lab.example") for name in names]
+    delivered(site, *ids)
+    expected = [f"[lab] Job {job_id} ({shown}) completed" for job_id, shown in zip(ids, names.values(), strict=True)]
+    assert sorted(server.subjects()) == sorted(expected)
+    assert all(recipients == ["ann@lab.example"] and "Bcc" not in message for recipients, message in server.received)
+
+
+def test_an_array_that_overruns_sends_no_mail_or_one(mailing):
+    site, server = mailing
+    silent, wanted = (
+        submit_array(site, "exec sleep 60", 200, wall_seconds=1, mail_events=events) for events in ([], ["abort"])
+    )
+    delivered(site, silent, wanted)
+    assert server.subjects() == [f"[lab] Array {wanted} (sh) ended: 200 timeout"]
+    assert server.received[0][1].get_content().count(f"{wanted}_") < 20
+
+
+def test_one_refused_address_blocks_no_other_and_its_message_is_kept(mailing):
+    site, server = mailing
+    server.refusals = {"gone@lab.example": "550 no such user", "full@lab.example": "452 mailbox full"}
+    job_id = site.shell("true", "-M", "gone@lab.example,full@lab.example,ann@lab.example")
+    until(lambda: server.received and waiting(site) == 2)
+    assert "gone@lab.example: 550 no such user" in site.run("raccoon", "check").stdout
+    server.refusals = {}
+    until(lambda: waiting(site) == 1, "the passing refusal to be tried again")
+    site.run("raccoon", "reload")
+    delivered(site, job_id)
+    assert [to for (to,), _ in server.received] == ["ann@lab.example", "full@lab.example", "gone@lab.example"]
+
+
+def test_a_mailer_that_is_down_delays_no_job_and_loses_no_message(site, server):
+    site.up(settings=server.settings)
+    ids = [site.shell("true") for _ in range(3)]
+    assert {job["state"] for job in site.client.wait(ids, 60)} == {"completed"}
+    site.kill_daemon()
+    site.up()
+    until(lambda: "mail waits in the outbox" in site.log())
+    server.listen()
+    delivered(site, *ids)
+    assert sorted(server.subjects()) == [f"[lab] Job {job_id} (sh) completed" for job_id in ids]
+
+
+def test_killing_the_daemon_in_mid_delivery_repeats_nothing(site, server):
+    server.listen().may_answer.clear()
+    first = site.up(settings=server.settings).shell("true")
+    until(lambda: server.received, "the server to have the text, and hold back its answer")
+    site.kill_daemon()
+    second = site.up().shell("true")
+    assert site.ended(second)["state"] == "completed"
+    server.may_answer.set()
+    delivered(site, first, second)
+    assert server.subjects() == [f"[lab] Job {job_id} (sh) completed" for job_id in (first, second)]
+
+
+def test_a_killed_courier_can_repeat_a_message_but_only_under_the_same_id(site, server):
+    server.listen().may_answer.clear()
+    job_id = site.up(settings=server.settings).shell("true")
+    until(lambda: server.received)
+    [courier] = [process for process in site.processes() if "raccoon.launch.courier" in process.cmdline()]
+    courier.kill()
+    server.may_answer.set()
+    delivered(site, job_id)
+    first, second = (message["Message-ID"] for _, message in server.received)
+    assert first and first == second
+
+
+def test_restarts_send_no_more_mail_about_a_finished_array(site, server):
+    site.up(settings=server.listen().settings)
+    number = submit_array(site, "test $RACCOON_ARRAY_INDEX != 2", 3, mail_events=["begin", "end"])
+    delivered(site, number)
+    for _ in range(3):
+        site.kill_daemon()
+        site.up()
+    delivered(site, number)
+    started, ended = server.subjects()
+    assert started.endswith("started") and ended == f"[lab] Array {number} (sh) ended: 2 completed, 1 failed"
+    assert f"{number}_2:" in server.received[1][1].get_content()
+
+
+def test_without_a_mailer_nothing_piles_up_and_sendmail_is_used_once_there_is_one(site):
+    site.env["RACCOON_SENDMAIL_PATH"] = str(site.work)
+    site.ended(site.up().shell("true"))
+    assert waiting(site) == 0
+
+    sendmail = site.work / "sendmail"
+    sendmail.write_text(f'#!/bin/sh\ncd {site.work}\nmkdir tried && exit 75\necho "$@" >> words\ncat >> text\n')
+    sendmail.chmod(0o755)
+    site.run("raccoon", "reload")
+    job_id = site.shell("true", "-M", "ann")
+    delivered(site, job_id)
+    assert (site.work / "words").read_text() == "-oi -- ann\n"
+    assert f"\nSubject: [raccoon] Job {job_id} (sh) completed\n" in (site.work / "text").read_text()
+
+    site.configure("mail: {sendmail: /bin/false}")
+    site.run("raccoon", "reload")
+    site.ended(site.shell("true"))
+    assert waiting(site) == 1
+    site.configure("mail: {enabled: no, give_up_after: 0.001s}")
+    site.run("raccoon", "reload")
+    delivered(site, site.shell("true"))
+    assert "gave up on 1 " in site.log()
