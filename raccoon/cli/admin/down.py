@@ -1,24 +1,97 @@
 """raccoon down: stop the daemon."""
 
 import argparse
+import contextlib
 import os
 import select
+import signal
 import time
+from typing import Any
 
-from raccoon.cli.command import Parser, connect
+from raccoon import instance
+from raccoon.cli.admin import daemon_process
+from raccoon.cli.command import Parser, say
+from raccoon.client.connection import Connection
+from raccoon.instance import Instance
+from raccoon.model.errors import RaccoonError
+from raccoon.model.text import counted
+
+_STOP_SECONDS = 20
+_QUIET_SECONDS = 3
+_CANCEL_SECONDS = 300
 
 
 def build_parser() -> Parser:
-    parser = Parser("raccoon down", "Stop the daemon. Running jobs go on.", ["raccoon down --cancel"])
+    parser = Parser(
+        "raccoon down",
+        "Stop the daemon. Running jobs go on, and the next `raccoon up` collects their results.",
+        ["raccoon down", "raccoon down --cancel"],
+    )
     parser.add_argument("--cancel", action="store_true", help="cancel every job first")
     return parser
 
 
 def execute(options: argparse.Namespace) -> int:
-    connection = connect()
-    while options.cancel and connection.call("cancel_all"):
-        time.sleep(0.05)
-    daemon = os.pidfd_open(connection.health()["pid"])
-    connection.call("shutdown")
-    select.select([daemon], [], [])
+    chosen = instance.selected()
+    report = daemon_process.health_if_running(chosen)
+    if options.cancel and (report := report or _start_for_cancelling(chosen)):
+        _cancel_all(Connection(chosen))
+    pid = report["pid"] if report else daemon_process.daemon_pid(chosen)
+    if report and report["healthy"]:
+        _stop(report["pid"], ask=Connection(chosen, retry_seconds=0))
+    elif pid is not None:
+        _stop(pid, ask=None)
+    # A daemon that crashed could not remove it, and it keeps commands on a personal instance.
+    if os.access(chosen.home, os.W_OK):
+        chosen.up_marker.unlink(missing_ok=True)
+    say(f"stopped the daemon in {chosen.home}" if pid is not None else f"no daemon is running in {chosen.home}")
+    if report and not options.cancel and (left := sum(report["jobs"].values())):
+        say(f"kept {counted(left, 'unfinished job')}; running ones go on, and `raccoon up` takes them all back")
     return 0
+
+
+def _start_for_cancelling(chosen: Instance) -> dict[str, Any] | None:
+    """Jobs outlive the daemon, and only the daemon can end them in good order."""
+    from raccoon.store import database, jobs
+
+    if not os.path.exists(chosen.database):
+        return None
+    with contextlib.closing(database.open_for_reading(chosen.database)) as db:
+        if next(jobs.live(db), None) is None:
+            return None
+    if chosen.kind == "system":
+        raise RaccoonError("cannot cancel jobs while the daemon is away; `systemctl restart raccoon`, then try again")
+    with daemon_process.sole_starter(chosen):
+        return daemon_process.settle(chosen) or daemon_process.start(chosen, {"RACCOON_CANCEL_AT_START": "1"})
+
+
+def _cancel_all(connection: Connection) -> None:
+    began, has_spoken = time.monotonic(), False
+    while left := connection.call("cancel_all"):
+        waited = time.monotonic() - began
+        if waited > _CANCEL_SECONDS:
+            raise RaccoonError(
+                f"still waiting for {counted(left, 'cancelled job')} after {_CANCEL_SECONDS} s, so the daemon stays; "
+                "`cmstat` says why, and plain `raccoon down` stops it regardless"
+            )
+        if waited > _QUIET_SECONDS and not has_spoken:
+            say(f"waiting for {counted(left, 'cancelled job')} to end")
+            has_spoken = True
+        time.sleep(min(0.05 + waited / 10, 1))
+
+
+def _stop(pid: int, ask: Connection | None) -> None:
+    """A daemon that cannot be asked is signalled. Even KILL is safe: all that it has acknowledged is on disk."""
+    if pid <= 0:
+        raise RaccoonError("the daemon runs in another container or on another machine; stop it from there")
+    with contextlib.suppress(ProcessLookupError):
+        daemon = os.pidfd_open(pid)
+        if ask:
+            ask.call("shutdown")
+        else:
+            signal.pidfd_send_signal(daemon, signal.SIGTERM)
+            signal.pidfd_send_signal(daemon, signal.SIGCONT)
+        if not select.select([daemon], [], [], _STOP_SECONDS)[0]:
+            say(f"the daemon did not stop in {_STOP_SECONDS} s, so it is being killed")
+            signal.pidfd_send_signal(daemon, signal.SIGKILL)
+            select.select([daemon], [], [])

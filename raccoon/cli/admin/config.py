@@ -1,0 +1,78 @@
+"""raccoon config: print another program's configuration for this instance."""
+
+import argparse
+import json
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from raccoon import instance
+from raccoon.cli.admin import units
+from raccoon.cli.command import Parser
+from raccoon.instance import Instance
+from raccoon.model.errors import RaccoonError
+
+if TYPE_CHECKING:
+    from raccoon.config.values import HostPort
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        "raccoon config",
+        "Print the configuration that another program needs for this instance.",
+        [
+            "raccoon config maui > maui.cfg",
+            "raccoon config gmetad > /etc/ganglia/gmetad.conf",
+            "raccoon config systemd > /etc/systemd/system/raccoon.service",
+            "raccoon config systemd --node > /etc/systemd/system/raccoon-node.service",
+        ],
+    )
+    parser.add_argument("program", choices=("maui", "gmetad", "systemd"))
+    parser.add_argument("--node", action="store_true", help="with systemd: the node daemon's unit")
+    return parser
+
+
+def execute(options: argparse.Namespace) -> int:
+    if options.node and options.program != "systemd":
+        build_parser().error("--node goes with systemd")
+    chosen = instance.selected()
+    if options.program == "systemd":
+        print(units.node_unit(_command()) if options.node else units.daemon_unit(chosen, _command()), end="")
+    else:
+        print(_for_maui(chosen) if options.program == "maui" else _for_gmetad(chosen), end="")
+    return 0
+
+
+def _command() -> list[str]:
+    """This very installation's `raccoon`."""
+    if os.path.isfile(sys.argv[0]) and os.access(sys.argv[0], os.X_OK):
+        return [os.path.abspath(sys.argv[0])]
+    return [sys.executable, "-P", "-m", "raccoon.cli"]
+
+
+def _for_maui(chosen: Instance) -> str:
+    from raccoon.config.loading import load_settings
+    from raccoon.daemon.maui.setup import config_text
+
+    settings = load_settings(chosen)
+    return config_text(chosen, settings, _endpoint(chosen, "wiki", settings.wiki.listen))
+
+
+def _for_gmetad(chosen: Instance) -> str:
+    from raccoon.config.loading import load_settings
+    from raccoon.metrics.gmetad import render_gmetad_conf
+
+    settings = load_settings(chosen)
+    endpoint = _endpoint(chosen, "ganglia", settings.ganglia.listen)
+    return render_gmetad_conf(settings.cluster, str(endpoint), settings.supermon.interval)
+
+
+def _endpoint(chosen: Instance, name: str, configured: "HostPort | None") -> "HostPort":
+    from raccoon.config.values import HostPort
+
+    host, port = configured or ("127.0.0.1", 0)
+    if not port and chosen.ports_file.exists():
+        port = json.loads(chosen.ports_file.read_bytes()).get(name)
+    if not port:
+        raise RaccoonError(f"the {name} port is picked at the first start; start the daemon, or set {name}.listen")
+    return HostPort(host, port)

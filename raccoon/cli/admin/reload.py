@@ -1,0 +1,30 @@
+"""raccoon reload: apply changed settings."""
+
+import argparse
+
+from raccoon.cli.command import Parser, connect, say
+from raccoon.model.errors import Fault, RaccoonError
+
+
+def build_parser() -> Parser:
+    return Parser(
+        "raccoon reload",
+        "Apply changed settings to the running daemon. Bad settings are refused, and the old ones stay.",
+        ["raccoon check && raccoon reload"],
+    )
+
+
+def execute(options: argparse.Namespace) -> int:
+    connection = connect()
+    try:
+        waiting = connection.call("reload")
+    except RaccoonError as error:
+        if error.code is not Fault.INVALID:
+            raise
+        raise RaccoonError(f"{error}\nnothing was changed: the daemon keeps its old settings") from None
+    say(f"reloaded {connection.instance.settings_file}")
+    if waiting:
+        system = connection.instance.kind == "system"
+        restart = "systemctl restart raccoon" if system else "raccoon down && raccoon up"
+        say(f"a change of {', '.join(waiting)} needs a restart, which running jobs survive: `{restart}`")
+    return 0

@@ -1,0 +1,47 @@
+"""raccoon status: the daemon's health, threads and endpoints."""
+
+import argparse
+import time
+
+from raccoon import __version__, instance
+from raccoon.cli.admin import daemon_process
+from raccoon.cli.command import REFUSED, Parser, print_json, say
+from raccoon.cli.table import local_time, print_fields
+from raccoon.model.units import format_duration
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        "raccoon status",
+        "Show the daemon's health, threads and endpoints. Exits 1 if it is not running, or a thread is dead or hung.",
+        ["raccoon status", "raccoon status --json"],
+    )
+    parser.add_json()
+    return parser
+
+
+def execute(options: argparse.Namespace) -> int:
+    report = daemon_process.health(instance.selected())
+    if options.json:
+        print_json(report)
+    else:
+        age = format_duration(max(0, time.time() - report["started_at"]))
+        print_fields(
+            [
+                ("Cluster", report["cluster"]),
+                ("Health", "ok" if report["healthy"] else "failing"),
+                ("Daemon", f"Raccoon {report['raccoon']}, pid {report['pid']}"),
+                ("Started", f"{local_time(report['started_at'])} ({age} ago)"),
+                ("Home", report["home"]),
+                ("Scheduler", report["scheduler"]),
+                ("Threads", ", ".join(f"{name} {state}" for name, state in report["threads"].items())),
+                ("Jobs", ", ".join(f"{count:,} {kind}" for kind, count in report["jobs"].items())),
+                *((name.capitalize(), address) for name, address in report["endpoints"].items()),
+            ]
+        )
+    for name, state in report["threads"].items():
+        if state != "ok":
+            say(f"the {name} thread is {state}; the daemon will stop itself so that it can be restarted")
+    if report["raccoon"] != __version__:
+        say(f"Raccoon {__version__} is installed, but the daemon is {report['raccoon']}; restart it")
+    return 0 if report["healthy"] else REFUSED

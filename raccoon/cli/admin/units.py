@@ -1,0 +1,86 @@
+"""The systemd units, for `raccoon config` and for the copies in conf/."""
+
+import os
+import pwd
+import re
+from collections.abc import Sequence
+
+from raccoon.instance import Instance
+from raccoon.model.errors import RaccoonError
+
+_DAEMON = """\
+# Save as {folder}/raccoon.service, then run: {systemctl} enable --now raccoon
+
+[Unit]
+Description=Raccoon batch resource manager
+After=network.target remote-fs.target nss-user-lookup.target
+StartLimitIntervalSec=0
+
+[Service]
+Type=exec
+{identity}ExecStart={program} serve
+ExecReload={program} reload
+# Jobs must outlive the daemon. By default systemd would kill them with it, and stop it when one runs out of memory.
+KillMode=process
+OOMPolicy=continue
+Restart=on-failure
+RestartSec=2
+# Jobs inherit the unit's limits and its view of the system, so it lifts the former and has no sandbox.
+TasksMax=infinity
+LimitMEMLOCK=infinity
+
+[Install]
+WantedBy={target}
+"""
+
+_NODE = """\
+# On each node, save as /etc/systemd/system/raccoon-node.service, then run: systemctl enable --now raccoon-node
+
+[Unit]
+Description=Raccoon node daemon
+After=network.target remote-fs.target nss-user-lookup.target
+StartLimitIntervalSec=0
+
+[Service]
+Type=exec
+ExecStart={program} node
+# Jobs must outlive the node daemon, which finds their leases again when it comes back.
+KillMode=process
+OOMPolicy=continue
+Restart=on-failure
+RestartSec=2
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def _quoted(word: str) -> str:
+    if not word.isprintable():
+        raise RaccoonError(f"{word!r} cannot be written in a systemd unit; use a path of printable characters")
+    word = word.replace("%", "%%")
+    return word if re.fullmatch(r"[\w%/.=+-]+", word) else '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'
+
+
+def node_unit(program: Sequence[str]) -> str:
+    return _NODE.format(program=" ".join(map(_quoted, program)))
+
+
+def daemon_unit(instance: Instance, program: Sequence[str]) -> str:
+    variables = {"RACCOON_HOME": instance.home}
+    place = {"folder": "/etc/systemd/system", "systemctl": "systemctl", "target": "multi-user.target"}
+    if instance.kind == "personal":
+        place = {"folder": "~/.config/systemd/user", "systemctl": "systemctl --user", "target": "default.target"}
+        # By these the daemon knows the folder for its owner's personal instance.
+        variables |= {"XDG_STATE_HOME": instance.home.parent, "XDG_CONFIG_HOME": instance.settings_file.parent.parent}
+    identity = "".join(f"Environment={_quoted(f'{name}={value}')}\n" for name, value in variables.items())
+    if instance.kind == "home" and (owner := instance.home.stat().st_uid if instance.home.exists() else os.geteuid()):
+        identity += f"User={_user_name(owner)}\n"
+    return _DAEMON.format(program=" ".join(map(_quoted, program)), identity=identity, **place)
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
