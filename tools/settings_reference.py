@@ -22,7 +22,7 @@ def kind_of(annotation: Any) -> str:
     arguments = typing.get_args(annotation)
     if typing.get_origin(annotation) is Annotated:
         for name, known in _NAMED_KINDS.items():
-            if any(note is known.__metadata__[0] for note in arguments[1:]):
+            if any(note is typing.get_args(known)[1] for note in arguments[1:]):
                 return name
         return kind_of(arguments[0])
     if type(None) in arguments:

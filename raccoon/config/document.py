@@ -21,6 +21,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
 _CAUSES = (
     (r"^\s*-?\s*\t", "a tab; YAML is indented with spaces only"),
     (r"^ *\xa0", "a non-breaking space, as pasted from a web page; retype the indentation"),
+    (r"^```", "a Markdown fence, as copied from a web page; remove the line"),
     (r"[\s\[,][@%`]", "a value that starts with @, % or ` needs quotes"),
     (r"[{\[].*\w\[", 'inside [ ] or { }, a range needs quotes, as in "n[0-3]"'),
 )

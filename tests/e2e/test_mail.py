@@ -180,11 +180,24 @@ def test_killing_the_daemon_in_mid_delivery_repeats_nothing(site, server):
     assert server.subjects() == [f"[lab] Job {job_id} (sh) completed" for job_id in (first, second)]
 
 
+def test_a_message_whose_receipt_cannot_be_written_waits_instead_of_repeating(site, server):
+    site.up(settings=server.listen().settings)
+    obstacle = site.home / "state" / "mail-receipts" / "blank"
+    obstacle.parent.mkdir()
+    obstacle.symlink_to("missing/folder")
+    job_id = site.shell("true")
+    until(lambda: "mail waits in the outbox" in site.log())
+    assert not server.received
+    obstacle.unlink()
+    delivered(site, job_id)
+    assert len(server.received) == 1
+
+
 def test_a_killed_courier_can_repeat_a_message_but_only_under_the_same_id(site, server):
     server.listen().may_answer.clear()
     job_id = site.up(settings=server.settings).shell("true")
     until(lambda: server.received)
-    [courier] = [process for process in site.processes() if "raccoon.launch.courier" in process.cmdline()]
+    [courier] = [process for process in site.processes() if "raccoon.daemon.courier" in process.cmdline()]
     courier.kill()
     server.may_answer.set()
     delivered(site, job_id)

@@ -109,6 +109,7 @@ def test_sections_can_share_keys_through_an_anchor(load):
         ("cluster: a\nscheduler:maui\nwrapper: b\n", 2, "a space after the colon"),
         ("mail:\n\xa0\xa0smtp: a:25\n", 2, "non-breaking space"),
         ("cluster: \u201clab\u201d\n", 1, "typographic quotes"),
+        ("```yaml\ncluster: a\n```\n", 1, "Markdown fence"),
         ("administrators: [ann, @ops]\n", 1, "needs quotes"),
         ("nodes:\n  - {names: n[0-3]}\n", 2, "a range needs quotes"),
         ("cluster: 'lab\nscheduler: maui\n", 1, "quoted text"),

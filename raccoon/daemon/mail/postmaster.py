@@ -10,10 +10,10 @@ import time
 from collections.abc import Sequence
 
 from raccoon.daemon.core import Core
+from raccoon.daemon.courier.records import Order, Receipts, Report, Setback
 from raccoon.daemon.ledger import Change, Update
 from raccoon.daemon.mail.notices import write_notices
 from raccoon.daemon.worker import Timer
-from raccoon.launch.mail_records import Order, Receipts, Report, Setback
 from raccoon.store import outbox
 from raccoon.store.database import transaction
 
@@ -97,7 +97,7 @@ class Postmaster:
         """On a thread of its own, which lasts as long as the courier."""
         try:
             courier = subprocess.run(
-                [sys.executable, "-P", "-m", "raccoon.launch.courier", json.dumps(order)],
+                [sys.executable, "-P", "-m", "raccoon.daemon.courier", json.dumps(order)],
                 env=os.environ | {"RACCOON_HOME": str(self._core.instance.home)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

@@ -1,4 +1,4 @@
-"""The process that hands mail to SMTP or sendmail: `python -m raccoon.launch.courier ORDER`.
+"""The process that hands mail to SMTP or sendmail: `python -m raccoon.daemon.courier ORDER`.
 
 It outlives a daemon that is killed, so a message that the mailer took always gets its receipt, and a message with a
 receipt is never sent again. One courier works at a time. It only reads the database, and reports on standard output.
@@ -21,7 +21,7 @@ from email.header import Header
 from email.mime.text import MIMEText
 from pathlib import Path
 
-from raccoon.launch.mail_records import Order, Receipts, Report, Setback
+from raccoon.daemon.courier.records import Order, Receipts, Report, Setback
 from raccoon.model.errors import RaccoonError
 from raccoon.store import database, outbox
 from raccoon.store.outbox import Letter
@@ -148,7 +148,7 @@ def run(order: Order) -> Report:
         return Report("an earlier delivery is still in progress", setbacks)
     except (OSError, RaccoonError) as error:
         mailer = "{}:{}".format(*order.smtp) if order.smtp else order.sendmail
-        return Report(f"{mailer}: {error}", setbacks)
+        return Report(f"cannot deliver to {mailer}: {error}", setbacks)
     return Report("", setbacks)
 
 
