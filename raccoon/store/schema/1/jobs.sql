@@ -50,6 +50,7 @@ CREATE TABLE jobs (
 ) WITHOUT ROWID;
 CREATE INDEX live_jobs ON jobs (number, task) WHERE live;
 CREATE INDEX finished_jobs ON jobs (ended_at) WHERE NOT live;
+CREATE INDEX unsuccessful_jobs ON jobs (number, task) WHERE NOT live AND state != 'completed';
 
 CREATE TABLE events (
     number INTEGER NOT NULL,
