@@ -113,7 +113,11 @@ def _any_base(atom: str) -> int:
 
 
 def _number(fields: _Fields, name: str, limit: int = 2**64) -> int:
-    return _numbers(fields[name], limit)[0] if name in fields else 0
+    if name not in fields:
+        return 0
+    atom = fields[name][1]
+    # Most of a sample is single decimal numbers, so they take the short way.
+    return number if atom.isdecimal() and (number := int(atom)) < limit else _numbers(fields[name], limit)[0]
 
 
 def _text(atom: str) -> str:

@@ -19,7 +19,7 @@ def table():
     table = hosts.HostTable([])
     table.configure([OWN, LOCAL, SERVER, SPARE], {})
     reader = Reader(table)
-    table.hear = lambda source, *texts: reader.read(source, Answer(SAMPLE, f"({''.join(texts)})".encode(), "", "", 0))
+    table.hear = lambda source, *texts: reader.read(Answer(source, SAMPLE, f"({''.join(texts)})".encode(), "", "", 0))
     table.wait = lambda rounds: [table.next_round(4, 1000) for _ in range(rounds)]
     return table
 

@@ -4,7 +4,7 @@ import functools
 import math
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 from raccoon.daemon.core import Core
@@ -80,15 +80,15 @@ class Monitor:
         self._publish()
         core.reactor.callFromThread(self._polling.ask_all)
 
-    def _answered(self, source: Source, answer: Answer) -> Future[Wish]:
-        return self._core.translate.call(self._read, source, answer)
+    def _answered(self, answers: Sequence[Answer]) -> Future[list[Wish]]:
+        return self._core.translate.call(self._read, answers)
 
-    def _read(self, source: Source, answer: Answer) -> Wish:
-        if answer.data and not self._publishing:
+    def _read(self, answers: Sequence[Answer]) -> list[Wish]:
+        if not self._publishing and any(answer.data for answer in answers):
             # Publishing costs a step for every host, so the more there are, the more answers share one.
             self._publishing = True
             self._core.translate.later(len(self.hosts) / 10_000, self._publish)
-        return self._reader.read(source, answer)
+        return [self._reader.read(answer) for answer in answers]
 
     def _publish(self) -> None:
         self._publishing = False

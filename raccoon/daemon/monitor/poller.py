@@ -23,6 +23,7 @@ REPLY_SECONDS = 60
 
 
 class Answer(NamedTuple):
+    source: Source
     request: bytes
     data: bytes  # beside a problem, what had arrived by then
     problem: str
@@ -145,7 +146,7 @@ class Poller:
         if problem:
             self._disconnect()
         if not self._closed:
-            self._answered(self, Answer(self._request, data, problem, self._peer, time.monotonic()))
+            self._answered(self, Answer(self.source, self._request, data, problem, self._peer, time.monotonic()))
 
     def _end_request(self) -> None:
         self._reply = None

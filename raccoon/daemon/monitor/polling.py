@@ -14,6 +14,7 @@ from raccoon.daemon.monitor.sources import Source
 
 # Sources asked in one turn of the reactor, which has Maui and users to serve in between.
 _BATCH = 25
+_GATHER_SECONDS = 0.01
 _FIRST_RATES_SECONDS = 0.4
 
 
@@ -26,11 +27,12 @@ class Wish(Enum):
 
 
 class Polling:
-    def __init__(self, reactor: Any, read: Callable[[Source, Answer], Future[Wish]]) -> None:
+    def __init__(self, reactor: Any, read: Callable[[Sequence[Answer]], Future[list[Wish]]]) -> None:
         self._reactor, self._read = reactor, read
         self._interval = 0.0
         self._pollers: dict[Source, Poller] = {}
         self._busy: set[Poller] = set()
+        self._unread: dict[Poller, Answer] = {}
         self._failures: dict[Poller, int] = {}  # in a row; no entry until the first answer
         reactor.addSystemEventTrigger("before", "shutdown", self.configure, (), 0)
 
@@ -59,14 +61,23 @@ class Polling:
             poller.ask(request)
 
     def _answered(self, poller: Poller, answer: Answer) -> None:
-        future = self._read(poller.source, answer)
-        future.add_done_callback(lambda _: self._reactor.callFromThread(self._go_on, poller, answer.problem, future))
+        if not self._unread:
+            # Waking another thread costs as much as reading a host, so answers cross together.
+            self._reactor.callLater(_GATHER_SECONDS, self._pass_on)
+        self._unread[poller] = answer
 
-    def _go_on(self, poller: Poller, problem: str, read: Future[Wish]) -> None:
-        if poller not in self._busy:
-            return
-        self._busy.remove(poller)
-        wish = read.result()
+    def _pass_on(self) -> None:
+        answers, self._unread = self._unread, {}
+        future = self._read(tuple(answers.values()))
+        future.add_done_callback(lambda _: self._reactor.callFromThread(self._were_read, answers, future))
+
+    def _were_read(self, answers: dict[Poller, Answer], wishes: Future[list[Wish]]) -> None:
+        self._busy.difference_update(answers)
+        for (poller, answer), wish in zip(answers.items(), wishes.result(), strict=True):
+            if self._pollers.get(poller.source) is poller:
+                self._go_on(poller, answer.problem, wish)
+
+    def _go_on(self, poller: Poller, problem: str, wish: Wish) -> None:
         earlier_failures = self._failures.get(poller)
         self._failures[poller] = (earlier_failures or 0) + 1 if problem else 0
         if wish is not Wish.NOTHING:

@@ -17,6 +17,7 @@ from raccoon.model.text import from_bytes, printable
 
 # gmetad makes a folder of it, beside its own __SummaryInfo__.
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
+_TURN_SECONDS = 0.0003
 _QUIET_SECONDS = 3600
 _MAX_COMPLAINTS = 1000
 log = logging.getLogger(__name__)
@@ -25,11 +26,12 @@ log = logging.getLogger(__name__)
 class Reader:
     def __init__(self, table: HostTable) -> None:
         self._table = table
+        self._turn_ends = 0.0
         self._layouts: dict[Source, dict[str | None, Layout]] = {}
         self._complained_at: dict[tuple[Source, str], float] = {}
 
-    def read(self, source: Source, answer: Answer) -> Wish:
-        text = from_bytes(answer.data)
+    def read(self, answer: Answer) -> Wish:
+        source, text = answer.source, from_bytes(answer.data)
         if answer.request == DESCRIPTION:
             return self._read_description(source, text)
         problem, wish, count = answer.problem, Wish.NOTHING, 0
@@ -38,8 +40,10 @@ class Reader:
                 count += 1
                 if not self._take(source, name, reply, answer):
                     wish = Wish.DESCRIPTION
-                # Lets Maui and users in. Otherwise each of their steps would wait for the interpreter.
-                time.sleep(0)
+                if time.monotonic() > self._turn_ends:
+                    # Lets Maui and users in. Otherwise each of their steps would wait 5 ms for the interpreter.
+                    time.sleep(0)
+                    self._turn_ends = time.monotonic() + _TURN_SECONDS
         except Garbage as error:
             problem = problem or f"sends garbage: {error}"
         if not count and source.nodes:
