@@ -61,7 +61,7 @@ class Site:
         self.work.mkdir()
         self.prefix = list(prefix)
         self.env = {
-            # The system's sendmail is left off the path, so that no test sends real mail.
+            "RACCOON_SENDMAIL_PATH": "",  # so that no test sends real mail
             "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin",
             "HOME": str(folder),
             "LANG": "C.UTF-8",

@@ -1,20 +1,38 @@
 """cmcancel: cancel jobs."""
 
 from raccoon.cli.command import REFUSED, Parser, connect, run, say
+from raccoon.client.submission import exact
+from raccoon.model.errors import RaccoonError
+from raccoon.model.text import counted
 
 
 def build_parser() -> Parser:
     parser = Parser(
         "cmcancel",
         "Cancel queued or running jobs. A running job gets TERM, and KILL after a grace period.",
-        ["cmcancel 12 13"],
+        [
+            "cmcancel 12 13",
+            "cmcancel --name sweep      your jobs of that name",
+            "cmcancel --all             all your jobs",
+        ],
     )
-    parser.add_argument("ids", nargs="+", metavar="ID", help="a job, an array, or a task such as 12_3")
+    parser.add_argument("ids", nargs="*", metavar="ID", help="a job, an array, or a task such as 12_3")
+    parser.add_argument("-N", "--name", help="your own jobs with exactly this name")
+    parser.add_argument("--all", action="store_true", help="all your own jobs")
     return parser
 
 
 def _cancel() -> int:
-    options = build_parser().read()
+    parser = build_parser()
+    options = parser.read()
+    if bool(options.ids) + options.all + (options.name is not None) != 1:
+        parser.error("say which jobs to cancel in one way: by id, with --name or with --all")
+    if not options.ids:
+        count = connect().call("cancel_own", options.name and exact(options.name))
+        if not count and not options.all:
+            raise RaccoonError(f"you have no unfinished job named {options.name!r}; `cmstat` lists the queue")
+        say(f"cancelled {counted(count, 'job')}")
+        return 0
     refused = connect().call("cancel", options.ids)["refused"]
     for entry in refused:
         say(entry["message"])

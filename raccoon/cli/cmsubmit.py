@@ -5,10 +5,11 @@ import os
 import sys
 from typing import Any
 
-from raccoon.cli.command import REFUSED, Parser, connect, print_json, run, say
-from raccoon.cli.job_options import add_job_options, job_fields
+from raccoon.cli.command import REFUSED, Parser, connect, print_json, run, say, typed
+from raccoon.cli.job_options import add_job_options, job_fields, settle_begin
 from raccoon.client import submission
 from raccoon.client.connection import Connection
+from raccoon.model.job_lists import parse_array
 
 
 def build_parser() -> Parser:
@@ -35,6 +36,12 @@ def build_parser() -> Parser:
         help="set one variable, on top of your environment; may be repeated",
     )
     add("-I", dest="interactive", action="store_const", const=True, help="run in this terminal (default: your shell)")
+    add(
+        "--array",
+        type=typed(parse_array),
+        metavar="RANGES",
+        help="a task per index: 1-100, or 1-99:2%%10 for ten at once",
+    )
     add("--hold", action="store_const", const=True, help="submit the job held")
     add("-q", dest="quiet", action="store_true", help="print nothing but errors")
     add("-y", dest="confirmed", action="store_true", help="do not ask for confirmation")
@@ -51,6 +58,8 @@ def _submit() -> int:
     argv = _command(parser, options)
     fields = job_fields(parser, options)
     fields |= {key: value for key in ("group", "interactive", "hold") if (value := getattr(options, key))}
+    if options.array:
+        fields["array"] = options.array._asdict()
     _require_size_and_time(parser, fields)
     environment = _environment(parser, options.variables)
     if options.json:
@@ -59,7 +68,7 @@ def _submit() -> int:
         print_json({"request": request_json(fields, argv)})
         return 0
     connection = connect()
-    job = submission.prepare(argv, environment, fields)
+    job = submission.prepare(argv, environment, settle_begin(fields, options.quiet))
     asks = not (options.confirmed or options.quiet) and os.isatty(0)
     if options.dry_run or asks:
         _preview(connection, job, options.dry_run)

@@ -2,10 +2,12 @@
 
 import argparse
 import re
-from typing import Any
+import time
+from typing import Any, NamedTuple
 
-from raccoon.cli.command import Parser, positive, typed
+from raccoon.cli.command import Parser, positive, say, typed
 from raccoon.model.errors import RaccoonError
+from raccoon.model.job_lists import parse_dependencies
 from raccoon.model.nodespec import parse_nodespec
 from raccoon.model.units import parse_duration, parse_size
 
@@ -39,6 +41,19 @@ def add_job_options(parser: Parser) -> None:
     add("-c", dest="queue", metavar="QUEUE", help="queue")
     add("-A", dest="project", metavar="PROJECT", help="project to charge")
 
+    add = parser.add_argument_group("when it starts").add_argument
+    add(
+        "-a", dest="begin", type=typed(_begin), metavar="TIME", help="not before: 18:30, +2h, ISO 8601, or PBS's digits"
+    )
+    add("-R", dest="reserve", choices=("y", "n"), help="y: reserve the processors for that time")
+    add(
+        "--depend",
+        type=typed(parse_dependencies),
+        action="extend",
+        metavar="KIND:ID...",
+        help="wait for other jobs: afterok:12:13, afternotok, afterany, after, or singleton",
+    )
+
     add = parser.add_argument_group("how it runs").add_argument
     add("-N", dest="name", metavar="NAME", help="job name (default: the program's)")
     add("-w", dest="workdir", metavar="DIR", help="working directory (default: the current one)")
@@ -63,6 +78,12 @@ def add_job_options(parser: Parser) -> None:
 def job_fields(parser: Parser, options: argparse.Namespace) -> dict[str, Any]:
     """Only what was asked for."""
     fields = {key: value for key in _PLAIN_FIELDS if (value := getattr(options, key)) is not None}
+    if options.begin is not None:
+        fields["begin"] = options.begin
+    if options.reserve is not None:
+        fields["reserve"] = options.reserve == "y"
+    if options.depend is not None:
+        fields["dependencies"] = [{"type": kind, "jobs": list(ids)} for kind, ids in options.depend]
     listed: dict[str, Any] = {}
     for resources in options.resource_lists:
         counted = listed.get("resources", {}) | resources.get("resources", {})
@@ -71,6 +92,30 @@ def job_fields(parser: Parser, options: argparse.Namespace) -> dict[str, Any]:
         if key in fields and listed.get(key, fields[key]) != fields[key]:
             parser.error(f"{flag} and -l disagree; give only one of them")
     return listed | fields
+
+
+class Begin(NamedTuple):
+    raw: str
+    moment: float
+
+
+def _begin(text: str) -> Begin:
+    from raccoon.model.start_time import parse_start_time
+
+    return Begin(text, parse_start_time(text, time.time()))
+
+
+def settle_begin(fields: dict[str, Any], quiet: bool = False) -> dict[str, Any]:
+    """The fields as the daemon takes them, having told the user which time was understood."""
+    if "begin" not in fields:
+        return fields
+    from raccoon.model.start_time import describe_start_time
+
+    if not quiet:
+        say(f"the job starts no earlier than {describe_start_time(fields['begin'].moment, time.time())}")
+    return {key: value for key, value in fields.items() if key != "begin"} | {
+        "begin_at": max(0, fields["begin"].moment)
+    }
 
 
 def parse_mail_events(letters: str) -> list[str]:

@@ -1,9 +1,7 @@
 """Jobs as text: the queue's table, and one job in detail."""
 
-import itertools
 import shlex
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,25 +9,24 @@ from raccoon.cli.table import local_time, print_fields, print_table
 from raccoon.model.text import printable
 from raccoon.model.units import format_duration, format_size
 
+_LONGEST_INDICES = 16
 Record = Mapping[str, Any]
 _HEADINGS = ("ID", "NAME", "USER", "QUEUE", "STATE", "PROCS", "TIME", "LIMIT", "NODES/REASON")
 
 
-def print_queue(jobs: Sequence[Record], fold_arrays: bool = True) -> None:
-    print_table(_HEADINGS, _rows(jobs, fold_arrays), shrink=("NAME", "NODES/REASON"))
-
-
-def _rows(jobs: Sequence[Record], fold_arrays: bool) -> Iterator[Sequence[object]]:
+def print_queue(jobs: Sequence[Record]) -> None:
     now = time.time()
-    for number, group in itertools.groupby(jobs, lambda job: job["id"].partition("_")[0]):
-        tasks = list(group)
-        if len(tasks) == 1 or not fold_arrays:
-            yield from (_row(job, now) for job in tasks)
-            continue
-        states = Counter(job["state"] for job in tasks)
-        summary = ", ".join(f"{count:,} {state}" for state, count in states.items())
-        row = _row(tasks[0], now)
-        yield (f"{number}_*", *row[1:4], _leading_state(states), row[5], "", row[7], summary)
+    rows = (_array_row(job) if "tasks" in job else _row(job, now) for job in jobs)
+    print_table(_HEADINGS, rows, shrink=("NAME", "NODES/REASON"))
+
+
+def _array_row(job: Record) -> tuple[object, ...]:
+    summary = ", ".join(f"{count:,} {state}" for state, count in sorted(job["tasks"].items(), reverse=True))
+    indices = job["array"] if len(job["array"]) <= _LONGEST_INDICES else "..."
+    return (
+        *(f"{job['id'].partition('_')[0]}_[{indices}]", job["name"], job["user"], job["queue"]),
+        *(_leading_state(job["tasks"]), job["processors"], "", format_duration(job["wall_seconds"]), summary),
+    )
 
 
 def _leading_state(states: Mapping[str, int]) -> str:

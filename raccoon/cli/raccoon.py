@@ -22,6 +22,10 @@ SUBCOMMANDS = {
     "drain": "keep new jobs off nodes",
     "resume": "return drained nodes to service",
     "reserve": "add, list and remove reservations of nodes",
+    "batchview": "show the order of waiting jobs, and the reason for it",
+    "allocations": "show projects' use against their allocations",
+    "acct": "report on finished jobs, or on PBS accounting logs",
+    "shims": "write qsub, qstat, qdel and srun look-alikes",
     "nodespec": "explain a node specification",
     "simulate": "replay a workload trace through the scheduler",
 }

@@ -19,6 +19,8 @@ _ALWAYS_PRESENT = (
 def request_json(fields: Mapping[str, Any], argv: Sequence[str]) -> dict[str, Any]:
     """The request with no defaults applied: null where nothing was asked for."""
     request = {key: fields.get(key) for key in _ALWAYS_PRESENT} | {"argv": list(argv)}
+    if begin := fields.get("begin"):
+        request["begin"] = {"raw": begin.raw, "resolved": local_time(begin.moment).replace(" ", "T")}
     if "nodespec" in fields:
         spec = parse_nodespec(fields["nodespec"])
         sizes = {group.ppn for group in spec.groups}
@@ -37,6 +39,7 @@ def print_request(job: Mapping[str, Any], argv: Sequence[str], file: TextIO) -> 
             ("Name", job["name"]),
             ("Processors", job["processors"]),
             ("Nodes", job["nodespec"]),
+            ("Array", job["array"]),
             ("Time limit", format_duration(job["wall_seconds"])),
             ("Memory", memory),
             ("Queue", job["queue"]),

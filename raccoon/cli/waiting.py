@@ -36,7 +36,7 @@ def _wait_with_bar(connection: Connection, ids: Sequence[str]) -> None:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-    total = sum(1 for _ in listing.each_job(connection, {"ids": ids}))
+    total = connection.call("wait", ids, -1, 0)
     columns = ("Waiting", BarColumn(), MofNCompleteColumn(), "ended", TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
         bar = progress.add_task("", total=total)

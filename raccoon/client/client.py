@@ -1,6 +1,7 @@
 """The public client class. Import it from `raccoon.client`."""
 
 import os
+import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -58,10 +59,26 @@ class Client:
         """Cancel jobs or whole arrays. If some are refused, the others are still cancelled."""
         _raise_refusals(self._connection.call("cancel", _id_list(ids)))
 
+    def hold(self, ids: Ids, reason: str = "") -> None:
+        _raise_refusals(self._connection.call("hold", _id_list(ids), reason))
+
+    def release(self, ids: Ids) -> None:
+        _raise_refusals(self._connection.call("release", _id_list(ids)))
+
+    def requeue(self, ids: Ids) -> None:
+        """Run running or finished jobs again; of an array, every task that has not completed."""
+        _raise_refusals(self._connection.call("requeue", _id_list(ids), time.time()))
+
+    def alter(self, job_id: str | int, **fields: Any) -> None:
+        """Change a waiting job, with the fields of `submit` that say what it needs."""
+        changes = submission.exact_fields(submission.resolve_paths(fields))
+        for notice in self._connection.call("alter", str(job_id), changes)["notices"]:
+            warnings.warn(notice, stacklevel=2)
+
     def job(self, job_id: str | int) -> dict[str, Any]:
         """One job in detail, finished or not."""
         jobs = list(listing.each_job(self._connection, {"ids": [str(job_id)], "detail": True}))
-        if len(jobs) > 1:
+        if "events" not in jobs[0]:
             raise RaccoonError(f"{job_id} is an array; name one task, such as {jobs[0]['id']}, or use jobs()")
         return jobs[0]
 

@@ -12,7 +12,7 @@ from twisted.logger import STDLibLogObserver, globalLogBeginner
 
 from raccoon import __version__
 from raccoon.config.loading import load_settings
-from raccoon.daemon import api, history, mail, maui, monitor, reconcile, scheduling
+from raccoon.daemon import accounting, api, arrays, history, mail, maui, monitor, reconcile, scheduling, site
 from raccoon.daemon.core import Core
 from raccoon.daemon.health import Health
 from raccoon.daemon.nodes import feature as nodes
@@ -56,12 +56,15 @@ def serve(instance: Instance) -> None:
 def _install_features(core: Core, health: Health) -> None:
     reconcile.install(core)
     nodes.install(core)
+    arrays.install(core)
+    site.install(core)
     monitor.install(core)
     gate = scheduling.install(core)
     maui.install(core, gate)
     mail.install(core)
+    accounting.install(core)
     history.install(core)
-    api.install(core, health)
+    api.install(core, gate, health)
 
 
 def _run(core: Core, health: Health) -> None:

@@ -19,6 +19,7 @@ _SELECT = (
     f"SELECT number, task, owner, coalesce(jobs.request, submissions.request), submitted_at, {_CHANGING}"
     " FROM jobs CROSS JOIN submissions USING (number)"
 )
+_SELECT_UNSUCCESSFUL = _SELECT.replace("FROM jobs", "FROM jobs INDEXED BY unsuccessful_jobs")
 _UPDATE = f"UPDATE jobs SET (live, {_CHANGING}) = ({', '.join('?' * 18)}) WHERE number = ? AND task = ?"
 _STATES = {state.value: state for state in State}
 _UNUSED = Usage()
@@ -125,6 +126,12 @@ def named(db: sqlite3.Connection, number: int, task: int, after: tuple[int, int]
         return iter(())
     first = after[1] + 1 if number == after[0] else NO_TASK
     return _select(db, "WHERE number = ? AND task >= ? ORDER BY task", number, first)
+
+
+def first_unsuccessful(db: sqlite3.Connection, number: int, task: int) -> Job | None:
+    """This job, or a task of this array, if it has ended without completing."""
+    clauses = "WHERE number = ? AND ? IN (task, -1) AND NOT live AND state != 'completed' LIMIT 1"
+    return next(map(_job, db.execute(f"{_SELECT_UNSUCCESSFUL} {clauses}", (number, task))), None)
 
 
 def count_states(db: sqlite3.Connection, number: int) -> dict[State, int]:

@@ -6,6 +6,7 @@ import sqlite3
 
 from raccoon.model.job import Owner
 from raccoon.model.request import JobRequest, Payload
+from raccoon.model.text import printable
 from raccoon.store.encoding import encode_owner, encode_request
 
 
@@ -56,3 +57,13 @@ def remove(db: sqlite3.Connection, number: int) -> None:
 def argv(db: sqlite3.Connection, number: int) -> list[str]:
     row = db.execute("SELECT argv FROM payloads WHERE number = ?", (number,)).fetchone()
     return [] if row is None else list(json.loads(row[0]))
+
+
+def latest_named(db: sqlite3.Connection, uid: int, pattern: str) -> list[int]:
+    """The number of the user's last job whose name matches a shell pattern, if it is among the recent ones."""
+    rows = db.execute(
+        "SELECT number FROM (SELECT * FROM submissions ORDER BY number DESC LIMIT 10000)"
+        " WHERE uid = ? AND json_extract(request, '$.name') GLOB ? ORDER BY number DESC LIMIT 1",
+        (uid, printable(pattern)),
+    )
+    return [number for (number,) in rows]

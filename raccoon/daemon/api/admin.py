@@ -1,6 +1,7 @@
 """The methods that reload and stop the daemon."""
 
 import logging
+import os
 import signal
 from concurrent.futures import Future
 
@@ -74,3 +75,7 @@ def install(core: Core) -> None:
     core.methods.add("cancel_all", admin.cancel_all)
     core.methods.add("shutdown", admin.shutdown)
     signal.signal(signal.SIGHUP, lambda *_: core.xmlrpc.post(admin.reload_on_signal))
+    # Set by `raccoon down --cancel` for a daemon that it had to start. No thread runs yet, so no job slips out.
+    if os.environ.pop("RACCOON_CANCEL_AT_START", None):
+        with core.ledger.change() as change:
+            cancel_jobs(change, core.ledger.jobs.values(), "cancelled at shutdown")

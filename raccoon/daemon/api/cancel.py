@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from raccoon.daemon.api.batch import JobIds, change_each
+from raccoon.daemon.api.fields import Name
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import Change
 from raccoon.daemon.methods import Caller
@@ -32,4 +33,17 @@ def install(core: Core) -> None:
 
         return core.wiki.call(change_each, core.ledger, caller, ids, "cancel", act)
 
+    def cancel_own(caller: Caller, name: Name | None = None) -> Future[int]:
+        """The caller's unfinished jobs, or those of them with this name. Returns how many there were."""
+
+        def act() -> int:
+            own = (job for job in core.ledger.jobs.values() if job.owner.uid == caller.uid)
+            jobs = [job for job in own if name in (None, job.request.name)]
+            with core.ledger.change() as change:
+                cancel_jobs(change, jobs, f"cancelled by {caller.user}")
+            return len(jobs)
+
+        return core.wiki.call(act)
+
     core.methods.add("cancel", cancel)
+    core.methods.add("cancel_own", cancel_own)

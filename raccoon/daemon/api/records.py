@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raccoon.model.job import NO_TASK, Job
+from raccoon.model.job_lists import format_array, format_dependencies
 from raccoon.model.output import output_paths
 from raccoon.model.states import State
 
@@ -12,7 +13,11 @@ def describe(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
     """What anyone may know of a job."""
     request = job.request
     stdout, stderr = output_paths(job)
-    reason = waiting_reasons.get(job.id) or job.reason if job.state is State.QUEUED else job.reason
+    reason = job.reason
+    if job.state is State.QUEUED and job.awaits_dependencies:
+        reason = f"waits for its dependency {format_dependencies(request.dependencies)[:200]}"
+    elif job.state is State.QUEUED:
+        reason = waiting_reasons.get(job.id) or reason
     return {
         "id": job.id,
         "name": request.name,
@@ -38,6 +43,7 @@ def describe(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
 def describe_fully(job: Job, waiting_reasons: Mapping[str, str], now: float) -> dict[str, Any]:
     request = job.request
     return describe(job, waiting_reasons) | {
+        "array": request.array and format_array(request.array),
         "array_index": None if job.task == NO_TASK else job.task,
         "attempt": job.attempt,
         "nodespec": request.nodespec and request.nodespec.text,

@@ -12,12 +12,14 @@ from raccoon.daemon.api.records import describe, describe_fully
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import unknown_job
 from raccoon.daemon.methods import Caller
-from raccoon.model.job import NO_TASK, Job, parse_id
+from raccoon.model.job import NO_TASK, Job, format_id, parse_id
+from raccoon.model.job_lists import format_array
 from raccoon.model.states import State
 from raccoon.store import jobs as stored_jobs
 from raccoon.store import submissions
 
 PAGE_JOBS = 5_000
+_LAST_TASK = 2**31
 
 
 class Query(Struct):
@@ -27,7 +29,11 @@ class Query(Struct):
     queues: frozenset[Name] = frozenset()
     states: frozenset[State] = frozenset()
     detail: bool = False
+    fold_arrays: bool = False
     after: JobId | None = None
+
+    def folds(self, job: Job) -> bool:
+        return self.fold_arrays and job.task != NO_TASK and not self.ids
 
     def matches(self, job: Job) -> bool:
         return (
@@ -37,31 +43,54 @@ class Query(Struct):
         )
 
 
+def _past(job: Job, query: Query) -> tuple[int, int]:
+    return job.number, _LAST_TASK if query.folds(job) else job.task
+
+
 class Status:
     def __init__(self, core: Core) -> None:
         self._core, self._db = core, core.reader
 
     def status(self, caller: Caller, query: Query = Query()) -> dict[str, Any]:  # noqa: B008 - it is frozen
         """One page. `next`, unless null, is the `after` of the next page."""
-        page = list(itertools.islice(self._candidates(query), PAGE_JOBS))
-        reasons = self._core.waiting_reasons
-        jobs = filter(query.matches, page)
-        return {
-            "jobs": [self._detail(caller, job) if query.detail else describe(job, reasons) for job in jobs],
-            "next": page[-1].id if len(page) == PAGE_JOBS else None,
-        }
+        after = parse_id(query.after) if query.after else (0, 0)
+        page = list(itertools.islice(self._candidates(query, after), PAGE_JOBS))
+        detailed = {format_id(*parse_id(job_id)) for job_id in query.ids if query.detail}
+        reasons, records = self._core.waiting_reasons, []
+        for job in filter(query.matches, page):
+            record = self._detail(caller, job) if job.id in detailed else describe(job, reasons)
+            records.append(record | self._summary(job) if query.folds(job) else record)
+        if len(page) < PAGE_JOBS:
+            return {"jobs": records, "next": None}
+        return {"jobs": records, "next": format_id(*_past(page[-1], query))}
 
     def status_json(self, caller: Caller, query: Query = Query()) -> str:  # noqa: B008
         """The same as JSON text, which is over ten times quicker to encode and decode."""
         return json.dumps(self.status(caller, query), separators=(",", ":"))
 
-    def _candidates(self, query: Query) -> Iterator[Job]:
-        after = parse_id(query.after) if query.after else (0, 0)
+    def _candidates(self, query: Query, after: tuple[int, int]) -> Iterator[Job]:
         if query.ids:
-            return self._named(query.ids, after)
-        if query.since is None:
-            return stored_jobs.live(self._db, after)
-        return stored_jobs.recent(self._db, query.since, after)
+            yield from self._named(query.ids, after)
+            return
+        while True:
+            since = query.since
+            for job in (
+                stored_jobs.live(self._db, after) if since is None else stored_jobs.recent(self._db, since, after)
+            ):
+                # One task stands for a folded array, and the rest are skipped unread.
+                if query.folds(job) and (not query.states or job.state in query.states):
+                    yield job
+                    after = _past(job, query)
+                    break
+                if not query.folds(job):
+                    yield job
+            else:
+                return
+
+    def _summary(self, job: Job) -> dict[str, Any]:
+        assert job.request.array is not None
+        tasks = {state.value: count for state, count in stored_jobs.count_states(self._db, job.number).items()}
+        return {"array": format_array(job.request.array), "tasks": tasks}
 
     def _named(self, ids: tuple[str, ...], after: tuple[int, int]) -> Iterator[Job]:
         keys = {parse_id(job_id): job_id for job_id in ids}

@@ -12,6 +12,7 @@ from raccoon.daemon.api.admission import Admission, admit
 from raccoon.daemon.api.fields import SubmitFields
 from raccoon.daemon.api.records import describe_fully
 from raccoon.daemon.core import Core
+from raccoon.daemon.dependencies import Dependencies
 from raccoon.daemon.futures import then
 from raccoon.daemon.ledger import Update
 from raccoon.daemon.methods import Caller
@@ -25,8 +26,8 @@ from raccoon.store import submissions
 
 
 class Submitter:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, core: Core, dependencies: Dependencies) -> None:
+        self._core, self._dependencies = core, dependencies
         self._live_by_uid = Counter(job.owner.uid for job in core.ledger.jobs.values())
         core.ledger.after_commit.append(self._count)
 
@@ -45,6 +46,8 @@ class Submitter:
         )
         if not request.workdir:
             faults.append("no working directory was given; set workdir")
+        if request.interactive and request.array:
+            faults.append("an interactive job cannot be an array; leave out -I or --array")
         admission = admit(self._core, owner, request)
         return then(admission, self._core.wiki, lambda admitted: self._commit(owner, job, admitted, faults))
 
@@ -71,6 +74,8 @@ class Submitter:
             faults += fields.missing
         if faults:
             raise RaccoonError("\n".join(faults))
+        if request.dependencies:
+            request = request._replace(dependencies=self._dependencies.resolve(owner, request))
         tasks = self._tasks(owner, request)
         if fields.dry_run:
             preview = describe_fully(Job("ID", 0, NO_TASK, owner, request, 0), {}, 0)
@@ -138,5 +143,5 @@ def _payload(fields: SubmitFields) -> Payload:
     return Payload(fields.argv, environment, fields.umask, None if fields.script is None else to_bytes(fields.script))
 
 
-def install(core: Core) -> None:
-    core.methods.add("submit", Submitter(core).submit)
+def install(core: Core, dependencies: Dependencies) -> None:
+    core.methods.add("submit", Submitter(core, dependencies).submit)
