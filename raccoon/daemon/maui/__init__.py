@@ -1,8 +1,15 @@
 """Answering Maui on the Wiki socket."""
 
-from raccoon.daemon.core import Core
-from raccoon.daemon.scheduling.gate import Gate
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from raccoon.daemon.core import Core
+    from raccoon.daemon.scheduling.gate import Gate
 
 
-def install(core: Core, gate: Gate) -> None:
-    pass
+def install(core: "Core", gate: "Gate") -> None:
+    if core.settings.scheduler == "maui":
+        # Imported here, so that commands can use `setup` without loading Twisted.
+        from raccoon.daemon.maui.service import Service
+
+        Service(core, gate)
