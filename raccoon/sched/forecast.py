@@ -6,7 +6,7 @@ from typing import NamedTuple
 from raccoon.model.job import Job
 from raccoon.model.rules import Closure
 from raccoon.sched.planner import Snapshot, in_order
-from raccoon.sched.profile import NOW
+from raccoon.sched.profile import NEVER, NOW
 from raccoon.sched.search import earliest
 from raccoon.sched.timeline import Booking, Timeline
 
@@ -29,7 +29,7 @@ def forecast(snapshot: Snapshot, now: float) -> Plan:
     timeline, order = Timeline(snapshot.cluster, now), in_order(snapshot, now)
     starts, _ = book_in_turn(timeline, order)
     reserved = frozenset(booking.job.id for booking in snapshot.promised)
-    return Plan(now, tuple(order), tuple(starts), reserved, timeline.closures)
+    return Plan(now, tuple(order), tuple(starts), reserved, tuple(c for c in timeline.closures if c.end != NEVER))
 
 
 def book_in_turn(timeline: Timeline, jobs: Sequence[Job]) -> tuple[list[Booking], bool]:

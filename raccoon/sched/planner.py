@@ -13,7 +13,7 @@ from raccoon.model.states import State
 from raccoon.sched import preemption
 from raccoon.sched.cluster import Cluster
 from raccoon.sched.demand import Demand
-from raccoon.sched.order import PATIENCE_SECONDS, balanced, ready_at
+from raccoon.sched.order import fifo, ready_at
 from raccoon.sched.profile import NEVER, NOW
 from raccoon.sched.search import earliest, quota_opening
 from raccoon.sched.timeline import Booking, Timeline, piece_of
@@ -26,6 +26,10 @@ _LEAST_SEARCHES = 32
 _WORK_PER_DEMAND = 10
 # Jobs that must wait for a closure to end may wait long, so none of them counts as the first in line.
 _MAX_AFTER_CLOSURES = 3
+# Once the first in line is due this soon, not even a job that ranks higher takes its place.
+_FIRM_SECONDS = 3600
+# After waiting this long, it gives way neither to new appointments nor to jobs that need less of a quota.
+_PATIENCE_SECONDS = 24 * 3600
 
 FOR_PROCESSORS = "waits for free processors"
 FOR_RESERVATION = "waits, because it would run into a reservation"
@@ -35,7 +39,7 @@ FOR_TURN = "waits for the jobs ahead of it"
 
 
 class Policy(NamedTuple):
-    order: Order = balanced  # unless the site's rules have one
+    order: str = "balanced"  # or "fifo"; the site's rules may have their own
     backfill: bool = True
     max_reservations: int = 16
 
@@ -44,6 +48,7 @@ class Snapshot(NamedTuple):
     cluster: Cluster
     waiting: Sequence[Job]  # those that may start now, and deferred ones that ask for a reservation
     policy: Policy = Policy()
+    order: Order = fifo
     promised: Sequence[Booking] = ()  # the reservations of the pass before
     followed: Collection[str] = ()  # jobs with equal ones behind them that `waiting` leaves out
 
@@ -74,7 +79,7 @@ def has_appointment(job: Job) -> bool:
 
 
 def in_order(snapshot: Snapshot, now: float) -> list[Job]:
-    """Jobs with an appointment, then those that were promised a start, then the rest by the policy."""
+    """Jobs with an appointment, then those with a firm promise, then the rest by the policy."""
     policy, site_order = snapshot.policy, snapshot.cluster.rules.order
     appointed = sorted(
         (job for job in snapshot.waiting if job.request.reserve and has_appointment(job)),
@@ -82,12 +87,15 @@ def in_order(snapshot: Snapshot, now: float) -> list[Job]:
     )
     first = {job.id: (job.submitted_at, job) for job in appointed[: policy.max_reservations]}
     # A site's priorities overrule promises.
-    if site_order is None and (promised := {booking.job.id for booking in snapshot.promised} - first.keys()):
-        # New appointments may push a promise back, but not for ever.
-        first |= {job.id: (ready_at(job) + PATIENCE_SECONDS, job) for job in snapshot.waiting if job.id in promised}
+    if site_order is None and (firm := {one.job.id for one in snapshot.promised if _is_firm(one, now)} - first.keys()):
+        first |= {job.id: (ready_at(job) + _PATIENCE_SECONDS, job) for job in snapshot.waiting if job.id in firm}
     rest = [job for job in snapshot.waiting if job.id not in first and job.request.begin_at <= now]
     ahead = [job for _, job in sorted(first.values(), key=lambda entry: entry[0])]
-    return [*ahead, *(site_order or policy.order)(rest, now)]
+    return [*ahead, *(site_order or snapshot.order)(rest, now)]
+
+
+def _is_firm(promise: Booking, now: float) -> bool:
+    return promise.start - now < _FIRM_SECONDS or promise.job.request.reserve
 
 
 class _Pass:
@@ -119,6 +127,9 @@ class _Pass:
             elif len(self._starts) == MAX_STARTS or job.id in self._snapshot.followed:
                 break
             self._searches += timeline.work > work + _WORK_PER_DEMAND and started == len(self._starts)
+            if self._has_first_in_line and not self._policy.backfill:
+                reached = len(order)
+                break
             searches = self._searches - len(self._reservations)
             if self._preemptions or (timeline.work > _MAX_WORK and (self._starts or searches >= _LEAST_SEARCHES)):
                 break
@@ -170,8 +181,6 @@ class _Pass:
         if quotas and (quota := timeline.lacking(quotas, end)):
             self._queue_for_quota(job, quota, quotas)
             return f"waits for {quota.label}"
-        if self._has_first_in_line and not self._policy.backfill:
-            return FOR_TURN
         vacancy = timeline.vacancy(job, end)
         too_few = request.processors > vacancy.unused and not request.shared
         may_preempt = self._cluster.rules.preemption is not None
@@ -220,7 +229,7 @@ class _Pass:
     def _queue_for_quota(self, job: Job, quota: Quota, quotas: Sequence[Quota]) -> None:
         """Jobs that need little of a quota must not starve one that needs much. Nodes are kept for it only at last."""
         timeline, pool = self._timeline, self._timeline.pool(quota.key)
-        starving = quota.amount > 1 and self._now - ready_at(job) >= PATIENCE_SECONDS
+        starving = quota.amount > 1 and self._now - ready_at(job) >= _PATIENCE_SECONDS
         if self._may_ask(job) or (starving and not self._has_first_in_line):
             self._reserve(job, timeline.demand(job), quotas)
         elif quota.amount > 1 and not pool.is_reserved:

@@ -9,9 +9,11 @@ import itertools
 from collections.abc import Iterable
 
 from raccoon.model.job import Job
-from raccoon.model.states import ACTIVE, State
+from raccoon.model.rules import Order
+from raccoon.model.states import ACTIVE, FINAL, State
 from raccoon.sched.backlog import Backlog, Cohort, first_jobs
 from raccoon.sched.cluster import Cluster
+from raccoon.sched.order import Balanced, fifo
 from raccoon.sched.planner import MAX_STARTS, Decisions, Policy, Snapshot, plan
 from raccoon.sched.profile import NEVER
 from raccoon.sched.timeline import Booking
@@ -24,6 +26,7 @@ class Scheduler:
     def __init__(self, cluster: Cluster, policy: Policy, waiting: Iterable[Job] = ()) -> None:
         self.cluster, self.policy = cluster, policy
         self.backlog = Backlog()
+        self._balanced = Balanced()
         self.promised: list[Booking] = []
         self._front: list[Cohort] = []
         self._new: dict[Cohort, None] = {}
@@ -47,6 +50,8 @@ class Scheduler:
     def update(self, job: Job) -> bool:
         """Take note of a job's new state. Returns whether a pass could now decide anything new."""
         left, earlier = self.backlog.remove(job), self.cluster.active.get(job.id)
+        if earlier and job.state in FINAL:
+            self._balanced.learn(job)
         if earlier or job.state in ACTIVE:
             self.cluster.update(job)
         if (cohort := self.backlog.add(job)) is not None:
@@ -59,6 +64,10 @@ class Scheduler:
             frees = earlier is not None or (left is not None and job.state is not State.STARTING)
         self._needs_sweep |= frees
         return frees or cohort is not None
+
+    @property
+    def order(self) -> Order:
+        return fifo if self.policy.order == "fifo" else self._balanced
 
     @property
     def has_more_to_judge(self) -> bool:
@@ -77,7 +86,7 @@ class Scheduler:
         """One pass. The caller carries it out, and tells `update` of each job that changes."""
         cohorts = self._next_cohorts(now)
         waiting, followed = first_jobs(cohorts, DEPTH, MAX_STARTS)
-        decisions = plan(Snapshot(self.cluster, waiting, self.policy, self.promised, followed), now)
+        decisions = plan(Snapshot(self.cluster, waiting, self.policy, self.order, self.promised, followed), now)
         self._remember(decisions, followed)
         return decisions
 
@@ -85,7 +94,7 @@ class Scheduler:
         """The best jobs, and as many others as make up `depth`, for a look ahead that decides nothing."""
         others = itertools.islice((one for one in self.backlog.cohorts.values() if one.begin_at <= now), depth)
         waiting, _ = first_jobs(self._with_front(others), depth, depth)
-        return Snapshot(self.cluster, waiting, self.policy, self.promised)
+        return Snapshot(self.cluster, waiting, self.policy, self.order, self.promised)
 
     def _next_cohorts(self, now: float) -> list[Cohort]:
         while self._deferred and self._deferred[0][0] <= now:

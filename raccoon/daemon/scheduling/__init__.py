@@ -1,7 +1,7 @@
 """Deciding when and where jobs start: the planner in `raccoon.sched`, joined to the ledger and the clock."""
 
 from raccoon.daemon.core import Core
-from raccoon.daemon.scheduling import why
+from raccoon.daemon.scheduling import reservations, why
 from raccoon.daemon.scheduling.gate import Gate
 from raccoon.daemon.scheduling.passes import Passes
 from raccoon.daemon.scheduling.requests import Requests
@@ -11,5 +11,6 @@ def install(core: Core) -> Gate:
     gate = Gate(core)
     Requests(core)
     Passes(core, gate)
+    reservations.install(core)
     why.install(core, gate)
     return gate

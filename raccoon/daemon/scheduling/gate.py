@@ -1,18 +1,20 @@
 """The checks that every start and resumption passes, whichever scheduler asks. Belongs to the wiki thread."""
 
+import heapq
+import itertools
 import time
 from collections.abc import Callable, Sequence
 
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import Update
-from raccoon.daemon.scheduling.setup import cluster_for, policy_for
+from raccoon.daemon.scheduling.from_settings import cluster_for, policy_for
 from raccoon.model import transitions
 from raccoon.model.job import Job
 from raccoon.model.states import State
 from raccoon.sched.checks import Checks, shares_on
 from raccoon.sched.cluster import PREEMPTION, Cluster
 from raccoon.sched.forecast import Plan
-from raccoon.sched.offers import Offers, best_waiting
+from raccoon.sched.offers import best_waiting
 from raccoon.sched.planner import Decisions
 from raccoon.sched.scheduler import Scheduler
 from raccoon.sched.timeline import Timeline
@@ -49,7 +51,7 @@ class Gate:
 
     def start(self, job: Job, task_nodes: Sequence[str]) -> None:
         """Start a job with one processor on each named node, in any order, or refuse with the cause."""
-        timeline = self._timeline()
+        timeline = self.timeline()
         started = transitions.start(job, (), timeline.now)
         shares = Checks(timeline).start(job, shares_on(timeline, job, task_nodes))
         self._core.ledger.put(started._replace(shares=shares))
@@ -58,7 +60,7 @@ class Gate:
         """A suspended job gives up its processors, so it goes on only if they are free again."""
         resumed = transitions.resume(job, time.time())
         if job.state is State.SUSPENDED:
-            Checks(self._timeline()).resume(job)
+            Checks(self.timeline()).resume(job)
         self._core.ledger.put(resumed)
 
     def carry_out(self, decisions: Decisions, now: float) -> None:
@@ -81,13 +83,16 @@ class Gate:
 
     def waiting(self, limit: int) -> list[Job]:
         """Queued jobs for an outside scheduler, best first."""
-        return best_waiting(self.scheduler.backlog, self._timeline(), limit)
+        return best_waiting(self.scheduler.backlog, self.timeline(), limit)
 
-    def offers(self) -> Offers:
-        """Good until the next change to any job."""
-        return Offers(self._timeline())
+    def reserving(self) -> list[Job]:
+        """The oldest queued -R y jobs, up to as many as may hold a reservation."""
+        most = self._core.settings.max_reservations
+        jobs = (job for cohort in self.scheduler.backlog.reserving for job in itertools.islice(cohort.jobs, most))
+        return heapq.nsmallest(most, jobs, key=lambda job: (job.number, job.task))
 
-    def _timeline(self) -> Timeline:
+    def timeline(self) -> Timeline:
+        """A scratch copy of the cluster from now on. It is good until the next change to any job."""
         return Timeline(self.scheduler.cluster, time.time())
 
     def _on_commit(self, updates: Sequence[Update]) -> None:

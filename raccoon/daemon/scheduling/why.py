@@ -30,7 +30,7 @@ class WaitingReasons(Mapping[str, str]):
             return _own_cause(job)
         if job.request.begin_at > (now := time.time()):
             return f"waits for its start time, {clock(job.request.begin_at, now)}"
-        return self._gate.reason(job_id) or "waits to be scheduled"
+        return self._gate.reason(job_id) or FOR_TURN
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._waiting))

@@ -1,4 +1,4 @@
-"""The settings as the planner takes them. `raccoon simulate` uses these too."""
+"""The settings as the planner takes them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,12 +7,11 @@ from raccoon.model.job import Job
 from raccoon.model.node import Node
 from raccoon.model.rules import StartRules
 from raccoon.sched.cluster import Cluster
-from raccoon.sched.order import balanced, fifo
 from raccoon.sched.planner import Policy
 
 
 def policy_for(settings: Settings) -> Policy:
-    order = fifo if settings.order == "fifo" or settings.scheduler == "maui" else balanced
+    order = "fifo" if settings.scheduler == "maui" else settings.order
     return Policy(order, settings.backfill == "easy", settings.max_reservations)
 
 

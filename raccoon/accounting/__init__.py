@@ -1,0 +1,1 @@
+"""Records of finished work, and the formats that they are read from and written in."""
