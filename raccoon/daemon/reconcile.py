@@ -11,6 +11,7 @@ import socket
 import time
 from collections.abc import Sequence
 
+from raccoon.daemon import clock
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import Update
 from raccoon.daemon.nodes.job_spec import build_spec
@@ -38,6 +39,7 @@ class Reconciler:
         self._due: set[str] = set()
         core.spool.remove_all_but(core.ledger.active.values())
         core.ledger.after_commit.append(self._on_commit)
+        clock.on_step(core.wiki, self._on_clock_step)
         for job_id in core.ledger.active:
             self._soon(job_id)
 
@@ -114,8 +116,18 @@ class Reconciler:
 
     def _on_started(self, job_id: str, attempt_number: int, started_at: float) -> None:
         job = self._ledger.active.get(job_id)
-        if job is not None and job.attempt == attempt_number and job.state is State.STARTING:
+        if job is None or job.attempt != attempt_number or job.state is State.CLEANUP:
+            return
+        if job.state is State.STARTING:
             self._ledger.put(transitions.begin(job, started_at))
+        elif abs(started_at - (job.started_at or 0)) > clock.STEP_SECONDS:
+            self._ledger.put(transitions.retime(job, started_at), "clock set")
+
+    def _on_clock_step(self) -> None:
+        """Limits are on the monotonic clock, but plans, listings and Maui go by start times."""
+        for link in self._links.values():
+            link.repeat_orders()
+        self._core.rules.changed()
 
     def _on_closed(self, job_id: str, attempt: Attempt) -> None:
         del self._links[attempt.folder]
@@ -128,9 +140,10 @@ class Reconciler:
         if result is None:
             return False
         with self._ledger.change() as change:
-            if job.state is State.STARTING and result.started_at is not None:
-                job = transitions.begin(job, result.started_at)
-                change.put(job)
+            if result.started_at is not None:
+                job = (transitions.begin if job.state is State.STARTING else transitions.retime)(job, result.started_at)
+                if job.state is not change.current(job).state:
+                    change.put(job)
             usage = None
             if result.wall_seconds is not None:
                 usage = Usage(result.cpu_seconds, result.peak_memory_bytes, result.wall_seconds)

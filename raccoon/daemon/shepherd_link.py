@@ -30,6 +30,11 @@ class ShepherdLink(LineOnlyReceiver):
             self._sent = orders
             self._core.reactor.callFromThread(self._write, records.encode(orders))
 
+    def repeat_orders(self) -> None:
+        """The shepherd answers with the start time."""
+        if self._sent is not None:
+            self._core.reactor.callFromThread(self._write, records.encode(self._sent))
+
     def _adopt(self, connection: socket.socket) -> None:
         with connection:
             try:

@@ -50,6 +50,12 @@ def begin(job: Job, started_at: float) -> Job:
     return job._replace(state=State.RUNNING, started_at=started_at)
 
 
+def retime(job: Job, started_at: float) -> Job:
+    """The clock was set, and this is the start time by the new one."""
+    step = started_at - (job.started_at or started_at)
+    return job._replace(started_at=started_at, suspended_at=job.suspended_at and job.suspended_at + step)
+
+
 def suspend(job: Job, by: str, reason: str, now: float) -> Job:
     _require(job, {State.RUNNING, State.SUSPENDED}, "suspend")
     _require_not_stopping(job, "suspend")

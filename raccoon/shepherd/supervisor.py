@@ -1,6 +1,6 @@
 """The shepherd's loop: start the program, obey the daemon, keep the limits, and outlast every descendant.
 
-It needs no daemon. One that connects is told when the program started, and sees the socket close at the end.
+It needs no daemon. One that sends orders is told when the program started, and sees the socket close at the end.
 """
 
 import contextlib
@@ -33,10 +33,10 @@ class Supervisor:
         self._pid: int | None = None
         self._status: int | None = None
         self._error_pipe: int | None = None
-        self._started_at: float | None = None
         self._verdict: tuple[str | None, str] | None = None
         self._suspended = False
         # These are on the monotonic clock, so that setting the time changes no limit.
+        self._began: float | None = None
         self._running_since: float | None = None
         self._used_seconds = 0.0
         self._attach_by = self._kill_at = self._sample_at = math.inf
@@ -97,7 +97,7 @@ class Supervisor:
         if message:
             self._verdict = "failed", message.decode("utf-8", "surrogateescape")
         else:
-            self._started_at = time.time()
+            self._began = time.monotonic()
             for daemon in self._daemons:
                 self._announce(daemon)
 
@@ -105,7 +105,11 @@ class Supervisor:
         daemon, _ = self._control.accept()
         self._daemons[daemon] = b""
         self._selector.register(daemon, selectors.EVENT_READ, lambda: self._take_orders(daemon))
-        self._announce(daemon)
+
+    @property
+    def _started_at(self) -> float | None:
+        """On the clock as it now stands, which may have been set since."""
+        return None if self._began is None else time.time() - (time.monotonic() - self._began)
 
     def _announce(self, daemon: socket.socket) -> None:
         if self._started_at is not None:
@@ -123,6 +127,7 @@ class Supervisor:
             del self._daemons[daemon]
             daemon.close()
         for orders in map(json.loads, lines):
+            self._announce(daemon)
             self._wall_seconds = orders["wall_seconds"]
             if orders["stop"]:
                 self._stop(None, "")

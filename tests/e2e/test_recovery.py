@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pathlib
 import shutil
 import signal
 import sqlite3
@@ -9,7 +10,7 @@ import sqlite3
 import psutil
 import pytest
 
-from tests.harness import process_state, until
+from tests.harness import need, process_state, until
 
 SETTINGS = "kill_grace: 1s\n"
 UNTIL_TOLD = "until [ -e go ]; do sleep .05; done"
@@ -123,6 +124,30 @@ def test_every_task_of_an_array_runs_once_though_the_daemon_is_killed(running):
     running.kill_daemon()
     running.up().run("cmstat", "--wait", array)
     assert sorted(map(int, running.line("runs").split())) == list(range(1, 51))
+
+
+def test_setting_the_clock_changes_neither_a_jobs_life_nor_its_elapsed_time(site):
+    library = next(pathlib.Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
+    need(library, "libfaketime")
+    clock = site.work / "clock"
+    clock.write_text("+0")
+    faked = {"LD_PRELOAD": str(library), "FAKETIME_TIMESTAMP_FILE": str(clock), "FAKETIME_NO_CACHE": "1"}
+    faked |= {"FAKETIME_DONT_FAKE_MONOTONIC": "1", "FAKETIME_FORCE_MONOTONIC_FIX": "0"}
+    site.run("raccoon", "up", env=faked)
+    job_id = site.shell(UNTIL_TOLD, time="30m")
+    started_at = site.reaches(job_id, "running")["started_at"]
+    for seconds, restart in ((3600, True), (-3600, True), (7200, False)):
+        if restart:
+            site.kill_daemon()
+        (site.work / "next").write_text(f"{seconds:+}")
+        (site.work / "next").rename(clock)
+        site.run("raccoon", "up", env=faked)
+        until(lambda: abs(site.job(job_id)["started_at"] - started_at - seconds) < 10, "the new start time")  # noqa: B023
+        assert 0 < site.job(job_id)["used"]["wall_seconds"] < 600
+    (site.work / "go").touch()
+    job = site.ended(job_id)
+    assert job["state"] == "completed"
+    assert 0 < job["ended_at"] - job["started_at"] < 600
 
 
 def test_a_second_daemon_on_the_same_state_is_refused(running):
