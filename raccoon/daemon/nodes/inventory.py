@@ -1,10 +1,12 @@
 """The nodes that get jobs: the settings, joined with what was measured and what was stored. Wiki thread only."""
 
 import itertools
+import logging
 import os
 import re
 import sqlite3
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from raccoon.config.nodes import NodeRange
 from raccoon.config.schema import Settings
@@ -13,68 +15,141 @@ from raccoon.store import nodes as stored_nodes
 from raccoon.store.database import transaction
 from raccoon.store.nodes import StoredNode
 
+log = logging.getLogger(__name__)
+
+
+class Standing(NamedTuple):
+    """What the link to a node's daemon shows."""
+
+    trouble: str = ""
+    claim: str | None = None  # why a workstation is not available; None while that is not known
+
 
 class Inventory:
     def __init__(self, db: sqlite3.Connection, settings: Settings) -> None:
         self._db = db
         self._stored = stored_nodes.load(db)
+        self._standings: dict[str, Standing] = {}
         # Both are replaced whole and never changed, so any thread may read them.
         self.nodes: Mapping[str, Node] = {}
         self.facts: Mapping[str, NodeFacts] = {name: node.facts for name, node in self._stored.items() if node.facts}
+        # Out of reach, and an administrator has vouched that nothing runs there.
+        self.powered_off: set[str] = set()
         self.on_change: list[Callable[[], None]] = []
+        self.on_configure: list[Callable[[], None]] = []
+        self.on_facts: list[Callable[[Mapping[str, NodeFacts]], None]] = []
+        self.on_powered_off: list[Callable[[Sequence[str]], None]] = []
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
-        self._ranges = {name: entry for entry in settings.nodes for name in entry.names}
-        self._rebuild()
+        ranges = {name: entry for entry in settings.nodes for name in entry.names}
+        numbers = self._numbers(ranges)
+        self._store({name: self._record(name)._replace(number=numbers[name]) for name in ranges})
+        self.ranges: Mapping[str, NodeRange] = ranges
+        self.local_names = [name for name, entry in ranges.items() if entry.transport == "local"]
+        hooks = [entry.hooks or settings.hooks for entry in settings.nodes]
+        self.longest_prologue_seconds = max((each.timeout for each in hooks if each.prologue), default=0)
+        self._publish({name: self._node(name) for name in sorted(ranges, key=numbers.__getitem__)})
+        for listener in self.on_configure:
+            listener()
 
     def take_facts(self, facts: Mapping[str, NodeFacts]) -> None:
         """A host that is left out keeps what was last known of it."""
         self.facts = {**self.facts, **facts}
-        self._rebuild()
+        changed = self._refresh(facts)
+        for listener in self.on_facts:
+            listener(facts)
+        self._store({name: self._stored[name]._replace(facts=facts[name]) for name in changed})
 
-    def _rebuild(self) -> None:
-        numbers = self._numbers()
-        nodes = {name: _node(name, numbers[name], self._ranges[name], self.facts.get(name)) for name in self._ranges}
-        if nodes == self.nodes:
-            return
-        changed = {
-            name: StoredNode(node.number, self.facts.get(name))
-            for name, node in nodes.items()
-            if node != self.nodes.get(name)
-        }
-        with transaction(self._db):
-            for name, node in changed.items():
-                stored_nodes.save(self._db, name, node)
-        self._stored |= changed
-        self.nodes = dict(sorted(nodes.items(), key=lambda item: item[1].number))
-        for listener in self.on_change:
-            listener()
+    def take_standings(self, standings: Mapping[str, Standing]) -> None:
+        changed = [name for name, standing in standings.items() if standing != self._standings.get(name)]
+        self._standings |= standings
+        self.powered_off -= {name for name in changed if standings[name].claim is not None}
+        self._refresh(changed)
 
-    def _numbers(self) -> dict[str, int]:
-        numbers = {name: int(name[1:]) for name in self._ranges if re.fullmatch(r"n[0-9]+", name)}
+    def has_claim(self, name: str) -> bool:
+        """Whether this is a workstation that is not known to be available."""
+        entry = self.ranges.get(name)
+        return entry is not None and entry.available is not None and self._standing(name).claim != ""
+
+    def is_out_of_reach(self, name: str) -> bool:
+        return self.nodes[name].state is NodeState.DOWN and self._standing(name).claim is None
+
+    def drain(self, names: Iterable[str], reason: str, replace: bool = True) -> None:
+        """An empty reason resumes them."""
+        names = [name for name in names if name in self.nodes and (replace or not self._stored[name].drained)]
+        self._store({name: self._stored[name]._replace(drained=reason) for name in names})
+        self._refresh(names)
+
+    def vouch_powered_off(self, names: Sequence[str]) -> None:
+        self.powered_off.update(names)
+        for listener in self.on_powered_off:
+            listener(names)
+
+    def _record(self, name: str) -> StoredNode:
+        return self._stored.get(name) or StoredNode(-1, None)
+
+    def _standing(self, name: str) -> Standing:
+        return self._standings.get(name, Standing())
+
+    def _store(self, records: Mapping[str, StoredNode]) -> None:
+        if changed := {name: record for name, record in records.items() if record != self._stored.get(name)}:
+            with transaction(self._db):
+                for name, record in changed.items():
+                    stored_nodes.save(self._db, name, record)
+            self._stored |= changed
+
+    def _refresh(self, names: Iterable[str]) -> list[str]:
+        fresh = (self._node(name) for name in names if name in self.nodes)
+        changed = {node.name: node for node in fresh if node != self.nodes[node.name]}
+        for name, node in itertools.islice(changed.items(), 20):
+            if node.state is not self.nodes[name].state:
+                log.info("node %s is %s%s", name, node.state, node.reason and f": {node.reason}")
+        if changed:
+            self._publish({**self.nodes, **changed})
+        return list(changed)
+
+    def _publish(self, nodes: Mapping[str, Node]) -> None:
+        if nodes != self.nodes:
+            self.nodes = nodes
+            for listener in self.on_change:
+                listener()
+
+    def _numbers(self, names: Iterable[str]) -> dict[str, int]:
+        numbers = {name: int(name[1:]) for name in names if re.fullmatch(r"n[0-9]{1,9}", name)}
         named = set(numbers.values())
         numbers |= {name: node.number for name, node in self._stored.items() if node.number not in named}
         taken = set(numbers.values())
         free = (number for number in itertools.count() if number not in taken)
-        return {name: numbers[name] if name in numbers else next(free) for name in self._ranges}
+        return {name: numbers[name] if name in numbers else next(free) for name in names}
 
+    def _node(self, name: str) -> Node:
+        entry, facts = self.ranges[name], self.facts.get(name)
+        if entry.transport == "local":
+            # The master can vouch for itself, and the link shows whether the daemon is there.
+            cpus = len(os.sched_getaffinity(0))
+            facts = (facts or NodeFacts(name, True))._replace(up=True, cpus=facts.cpus or cpus if facts else cpus)
+        facts = facts or NodeFacts(name, False, "not heard from yet")
+        return Node(
+            name,
+            self._stored[name].number,
+            entry.cpus or facts.cpus,
+            *self._state(name, facts),
+            memory_bytes=entry.memory or facts.memory_bytes,
+            swap_bytes=facts.swap_bytes,
+            gpus=facts.gpus if entry.gpus is None else entry.gpus,
+            properties=frozenset(entry.properties),
+            os=entry.os or facts.os,
+            arch=entry.arch or facts.arch,
+            transport=entry.transport,
+        )
 
-def _node(name: str, number: int, entry: NodeRange, facts: NodeFacts | None) -> Node:
-    if facts is None:
-        local = entry.transport == "local"
-        facts = NodeFacts(name, local, "" if local else "not heard from yet", len(os.sched_getaffinity(0)) * local)
-    return Node(
-        name,
-        number,
-        entry.cpus or facts.cpus,
-        NodeState.UP if facts.up else NodeState.DOWN,
-        facts.reason,
-        facts.memory_bytes,
-        facts.swap_bytes,
-        facts.gpus,
-        frozenset(entry.properties),
-        facts.os,
-        facts.arch,
-        entry.transport,
-    )
+    def _state(self, name: str, facts: NodeFacts) -> tuple[NodeState, str]:
+        standing, drained = self._standing(name), self._stored[name].drained
+        if standing.trouble or not facts.up:
+            return NodeState.DOWN, (standing.trouble or facts.reason) + (drained and f"; also drained: {drained}")
+        if drained:
+            return NodeState.DRAINED, drained
+        if self.has_claim(name):
+            return NodeState.UNAVAILABLE, standing.claim or "it has yet to say whether its owner is using it"
+        return NodeState.UP, ""

@@ -1,22 +1,17 @@
 """What a job's shepherd is told: the command, its environment and the files made for it."""
 
 import hashlib
+import sys
 
 from raccoon.daemon.core import Core
+from raccoon.daemon.nodes import job_files
+from raccoon.daemon.nodes.job_environment import build_environment
 from raccoon.launch.spool import Attempt
-from raccoon.model.job import NO_TASK, Job
+from raccoon.model.job import Job
 from raccoon.model.output import output_paths
-from raccoon.model.text import to_bytes
-from raccoon.shepherd.records import TAG_VARIABLE, Spec
+from raccoon.model.text import from_bytes, to_bytes
+from raccoon.shepherd.records import Spec
 from raccoon.store import submissions
-
-_NODE_FILE = "nodes"
-_JOB_VARIABLES = frozenset(
-    {
-        *("NP", "BEOWULF_JOB_MAP", "NODES", "BPROC_RANK", TAG_VARIABLE),
-        *("RACCOON_JOB_ID", "RACCOON_ARRAY_INDEX", "RACCOON_NODEFILE", "RACCOON_NODE"),
-    }
-)
 
 
 def job_tag(job: Job, attempt: Attempt) -> str:
@@ -27,37 +22,40 @@ def job_tag(job: Job, attempt: Attempt) -> str:
 def build_spec(core: Core, job: Job, attempt: Attempt) -> Spec:
     payload = submissions.payload(core.ledger.db, job.number)
     request, tag = job.request, job_tag(job, attempt)
-    numbers = [str(core.inventory.nodes[name].number) for name in job.task_nodes]
-    environment = {name: value for name, value in payload.environment.items() if name not in _JOB_VARIABLES}
-    environment |= {
-        "NP": str(request.processors),
-        "BEOWULF_JOB_MAP": ":".join(numbers),
-        "NODES": ",".join(dict.fromkeys(numbers)),
-        "RACCOON_JOB_ID": job.id,
-        "RACCOON_HOME": str(core.instance.home),
-        "RACCOON_NODEFILE": attempt.path(_NODE_FILE),
-        TAG_VARIABLE: tag,
-    }
-    if job.task != NO_TASK:
-        environment["RACCOON_ARRAY_INDEX"] = str(job.task)
-    if "PWD" in environment:
-        environment["PWD"] = request.workdir
+    argv, workdir = list(payload.argv), request.workdir
+    memory_bytes = sum(share.memory_bytes for share in job.shares)
+    if payload.script is not None:
+        argv[:1] = [*_interpreter(payload.script), attempt.path(job_files.SCRIPT_FILE)]
+    if wrapper := core.settings.wrapper_for(request.queue):
+        argv.insert(0, wrapper)
+    if job_files.runs_on_node(core, job):
+        # The working directory may exist only on the node.
+        argv, workdir = [*job_files.agent_command(sys.executable, "on-node"), workdir, *argv], "/"
+        if core.inventory.nodes[job.shares[0].node].transport != "local":
+            memory_bytes = 0  # all that the master runs for it is Raccoon's own
     stdout, stderr = output_paths(job)
     return Spec(
         tag=tag,
         user=job.owner.user,
         uid=job.owner.uid,
         gid=job.owner.gid,
-        argv=list(payload.argv),
-        environment=environment,
-        workdir=request.workdir,
+        argv=argv,
+        environment=build_environment(core, job, attempt, tag, payload.environment),
+        workdir=workdir,
         umask=payload.umask,
         stdout=stdout,
         stderr=stderr,
         append=job.attempt > 1,
-        files={_NODE_FILE: "".join(f"{name}\n" for name in job.task_nodes)},
+        files=job_files.files_for_master(core, job, tag, payload.script),
         wall_seconds=request.wall_seconds,
         grace_seconds=core.settings.kill_grace,
-        memory_bytes=sum(share.memory_bytes for share in job.shares),
+        memory_bytes=memory_bytes,
         cpu_seconds=request.cpu_seconds,
     )
+
+
+def _interpreter(script: bytes) -> list[str]:
+    """As the kernel reads a `#!` line: a program, and at most one argument."""
+    line = script.partition(b"\n")[0]
+    words = line[2:].strip().split(maxsplit=1) if line.startswith(b"#!") else []
+    return [from_bytes(word) for word in words] or ["/bin/sh"]

@@ -1,0 +1,65 @@
+"""The two ways in which a job reaches its nodes without naming bpsh. Internal.
+
+python -m raccoon.cli.job_agent rsh [-x] HOST WORD...    what mpirun calls in place of ssh
+python -m raccoon.cli.job_agent on-node WORKDIR WORD...  the program of an `--on-node` job
+"""
+
+import contextlib
+import os
+import sys
+import termios
+import tty
+from collections.abc import Iterator
+
+from raccoon.cli import node_lists
+from raccoon.cli.command import run
+from raccoon.cli.remote_command import exit_as, launch_here, run_on
+from raccoon.client.submission import exact
+from raccoon.model.errors import RaccoonError
+from raccoon.model.lease import Allocation
+from raccoon.node.frames import Launch
+from raccoon.node.output import Layout
+
+
+def _rsh(job: Allocation, words: list[str]) -> int:
+    host, *command = words[1:] if words[0] == "-x" else words
+    # Open MPI cuts a name to its first label.
+    name = next((place.name for place in job.places if place.name.split(".")[0] == host), host)
+    exact_match = [place for place in job.places if place.name == host]
+    launch = launch_here(["/bin/sh", "-c", " ".join(command)])._replace(private_temporary_files=True)
+    return run_on(job, exact_match or node_lists.select(name, job)[:1], launch, Layout())
+
+
+def _on_node(job: Allocation, words: list[str]) -> int:
+    launch = launch_here(words[1:])._replace(workdir=exact(words[0]))
+    with _passing_terminal(launch) as launch:
+        return run_on(job, job.places[:1], launch, Layout())
+
+
+@contextlib.contextmanager
+def _passing_terminal(launch: Launch) -> Iterator[Launch]:
+    """An interactive job gets a terminal on its node, and this one lets every key through to it."""
+    if not os.isatty(0):
+        yield launch
+        return
+    modes = termios.tcgetattr(0)
+    keys = [key if isinstance(key, int) else ord(key) for key in modes[tty.CC]]
+    tty.setraw(0, termios.TCSANOW)
+    try:
+        yield launch._replace(terminal=([*modes[: tty.CC], keys], termios.tcgetwinsize(0)))
+    finally:
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSADRAIN, modes)
+
+
+def _execute() -> int:
+    role, *words = sys.argv[1:]
+    job = node_lists.own_allocation()
+    if job is None or len(words) < 2:
+        raise RaccoonError("this runs a command on a job's node, and needs the job's RACCOON_NODEFILE")
+    return exit_as((_rsh if role == "rsh" else _on_node)(job, words))
+
+
+if __name__ == "__main__":
+    sys.argv[0] = "bpsh"
+    run(_execute)

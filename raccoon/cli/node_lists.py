@@ -1,0 +1,126 @@
+"""The nodes that bpsh, bpstat and bpcp can name, and BProc's way of naming them."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from raccoon.model.errors import RaccoonError
+from raccoon.model.lease import ALLOCATION_FILE, Allocation, Place
+from raccoon.model.node import MASTER_NUMBER, NodeState
+from raccoon.model.text import suggestion
+
+MASTER = Place("master", MASTER_NUMBER, "local")
+_STATES = "|".join(NodeState)
+_STATE_WORD = re.compile(rf"all(?:(not)?({_STATES}|boot|error))?")
+_NUMBERS = re.compile(r"(-1|[0-9]{1,9})(?:-([0-9]{1,9}))?")
+_TERM = re.compile(r"(?:[^,\[]|\[[^\]]*\]?)+")
+_MOST_NAMES = 100_000
+
+
+def job_folder() -> str:
+    return os.path.dirname(os.environ.get("RACCOON_NODEFILE", ""))
+
+
+def own_allocation() -> Allocation | None:
+    """Inside a job, its nodes, for which no daemon is needed."""
+    if not job_folder():
+        return None
+    try:
+        with open(f"{job_folder()}/{ALLOCATION_FILE}", "rb") as file:
+            return _decode(json.load(file))
+    except FileNotFoundError:
+        raise RaccoonError(
+            f"RACCOON_NODEFILE names the files of a job that has ended, or is on another host ({job_folder()})"
+        ) from None
+
+
+def whole_cluster(patient: bool = True) -> Allocation:
+    from raccoon import instance
+    from raccoon.client.connection import RETRY_SECONDS, Connection
+
+    return _decode(Connection(instance.selected(), RETRY_SECONDS * patient).call("node_map"))
+
+
+def _decode(fields: dict[str, list[list[object]]]) -> Allocation:
+    allocation = Allocation(**fields)  # type: ignore[arg-type]
+    return allocation._replace(places=[Place(*place) for place in allocation.places])
+
+
+def is_node_list(word: str, places: Iterable[Place]) -> bool:
+    """Whether the word is made of numbers, state words and these nodes' names."""
+    known = {MASTER.name, *(place.name for place in places)}
+
+    def is_known(term: str) -> bool:
+        try:
+            return bool(_NUMBERS.fullmatch(term) or _STATE_WORD.fullmatch(term)) or known.issuperset(_names(term))
+        except RaccoonError:
+            return False
+
+    terms = _TERM.findall(word)
+    return bool(terms) and all(map(is_known, terms))
+
+
+def select(word: str, allocation: Allocation) -> list[Place]:
+    """In the order given. A node that is named twice is there twice."""
+    by_name = {MASTER.name: MASTER} | {place.name: place for place in allocation.places}
+    by_number = {place.number: place for place in by_name.values()} | {MASTER_NUMBER: MASTER}
+    chosen = []
+    for term in _TERM.findall(word) or [word]:
+        try:
+            if term in by_name and not term.isdigit():
+                chosen.append(by_name[term])
+            elif state := _STATE_WORD.fullmatch(term):
+                chosen += [p for p in allocation.places if not state[2] or (p.state == state[2]) != bool(state[1])]
+            elif span := _NUMBERS.fullmatch(term):
+                first, last = int(span[1]), int(span[2] or span[1])
+                if last < first:
+                    raise RaccoonError(f"the range {term} runs backwards; write {last}-{first}")
+                chosen += [by_number[number] for number in range(first, last + 1)]
+            else:
+                chosen += [by_name[name] for name in _names(term)]
+        except KeyError as error:
+            raise _unknown(str(error.args[0]), allocation) from None
+    return chosen
+
+
+def _unknown(name: str, allocation: Allocation) -> RaccoonError:
+    if allocation.lease:
+        held = fold(place.name for place in allocation.places)
+        return RaccoonError(f"node {name:.80} is not in this job's allocation, which is {held}")
+    nearest = suggestion(name[:80], [place.name for place in allocation.places])
+    return RaccoonError(f"there is no node {name:.80} (`bpstat` lists them){nearest}")
+
+
+def _names(term: str) -> Sequence[str]:
+    if "[" not in term:
+        return [term]
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+    from ClusterShell.RangeSet import RangeSetException
+
+    # ClusterShell writes a range out as it parses it.
+    count = 1
+    for bracket in re.findall(r"\[([^\]]*)", term):
+        spans = re.findall(r"([0-9]{1,18}) *(?:- *([0-9]{1,18}))?", bracket)
+        count *= sum(abs(int(last or first) - int(first)) + 1 for first, last in spans)
+    if count > _MOST_NAMES:
+        raise RaccoonError(f"{term[:80]!r} is over the limit of {_MOST_NAMES:,} nodes")
+    try:
+        return list(NodeSet(term, resolver=RESOLVER_NOGROUP))
+    except (NodeSetException, RangeSetException):
+        raise RaccoonError(f"cannot read the node range {term[:80]!r}; write it as n[0-3]") from None
+
+
+def fold(names: Iterable[str]) -> str:
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+
+    return str(NodeSet.fromlist(list(names), resolver=RESOLVER_NOGROUP))
+
+
+def names_in_cluster(words: Sequence[str]) -> list[str]:
+    """The compute nodes that these lists name, each once."""
+    cluster = whole_cluster()
+    places = [place for word in words for place in select(word, cluster)]
+    if MASTER in places:
+        raise RaccoonError("the master is not a compute node; `raccoon nodes` lists them")
+    return list(dict.fromkeys(place.name for place in places))

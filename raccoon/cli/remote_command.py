@@ -1,0 +1,75 @@
+"""Running a command on nodes as if it ran here: what bpsh, bpcp, the MPI agent and `--on-node` share."""
+
+import os
+import resource
+import signal
+from collections.abc import Sequence
+
+from raccoon.cli import node_lists
+from raccoon.client.submission import current_folder, exact, own_environment
+from raccoon.model.errors import RaccoonError
+from raccoon.model.lease import Allocation, Place
+from raccoon.model.text import printable
+from raccoon.node.fanout import ABNORMAL, Fanout, Remote
+from raccoon.node.frames import Launch, write_all
+from raccoon.node.output import Layout
+from raccoon.rpc.ssh import MASTER_VARIABLE
+
+
+def launch_here(argv: Sequence[str]) -> Launch:
+    """The command with this process's environment, folder and umask."""
+    for standard in range(3):
+        # A closed stream's number would go to the first socket.
+        if not os.path.exists(f"/proc/self/fd/{standard}"):
+            os.open(os.devnull, os.O_RDWR)
+    umask = os.umask(0)
+    os.umask(umask)
+    return Launch(
+        argv=[exact(word) for word in argv],
+        environment={exact(name): exact(value) for name, value in own_environment().items()},
+        workdir=exact(current_folder()),
+        umask=umask,
+        folder=exact(node_lists.job_folder()),
+        merged=os.path.sameopenfile(1, 2),
+    )
+
+
+def run_on(
+    allocation: Allocation, places: Sequence[Place], launch: Launch, layout: Layout, reads_input: bool = True
+) -> int:
+    """The highest status. If the only command died of a signal, that is minus the signal."""
+    if os.environ.get(MASTER_VARIABLE) and (near := next((p for p in places if p.transport == "local"), None)):
+        raise RaccoonError(f"{near.name} can be reached only from the master itself")
+    runs = [(place, _for_place(launch, allocation, place, rank)) for rank, place in enumerate(places)]
+
+    def on_end(remote: Remote) -> None:
+        assert remote.status is not None
+        died = remote.status < 0 and len(runs) > 1 and f"killed by signal {-remote.status}"
+        if fault := remote.fault or died:
+            write_all(2, f"bpsh: {remote.place.name}: {printable(fault)}\n".encode())
+
+    fanout = Fanout(allocation, runs, layout)
+    fanout.run(reads_input, on_end)
+    statuses = [remote.status or 0 for remote in fanout.remotes]
+    return statuses[0] if len(runs) == 1 else max((ABNORMAL if s < 0 else s for s in statuses), default=0)
+
+
+def _for_place(launch: Launch, allocation: Allocation, place: Place, rank: int) -> Launch:
+    variables = {"RACCOON_NODE": place.name, "BPROC_RANK": f"{rank:07d}"}
+    if place.gpus is not None:
+        variables["CUDA_VISIBLE_DEVICES"] = place.gpus
+    if place.transport != "local":
+        variables[MASTER_VARIABLE] = allocation.master
+    node = "" if place is node_lists.MASTER else place.name
+    return launch._replace(environment=launch.environment | variables, lease=allocation.lease, node=node)
+
+
+def exit_as(status: int) -> int:
+    """Die of the signal that killed the program, so that the caller sees just what it would have."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        signal.raise_signal(-status)
+    return status

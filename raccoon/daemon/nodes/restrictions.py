@@ -1,0 +1,80 @@
+"""The rules on starts that come from nodes: the master's cap, workstations' hours, and who may use a node."""
+
+import fnmatch
+import functools
+import os.path
+from collections.abc import Iterable
+
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+
+from raccoon.config.nodes import Allow
+from raccoon.daemon.core import Core
+from raccoon.daemon.nodes.job_files import runs_on_node
+from raccoon.model.job import Job, Owner
+from raccoon.model.lease import Action
+from raccoon.model.request import JobRequest
+from raccoon.model.rules import Closure, NodeLimit, Quota
+from raccoon.policy.hours import closed_spans
+
+DEFAULT_HOSTED_JOBS = 256
+_CLOSURES_LAST_SECONDS = 3600
+
+
+class Restrictions:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._configure()
+        core.inventory.on_configure.append(self._configure)
+        core.rules.quotas.append(self._hosting)
+        core.rules.node_limits.append(self._allowed_nodes)
+        core.rules.closures.append(self._closures)
+
+    def _configure(self) -> None:
+        settings = self._core.settings
+        has_real_nodes = any(entry.transport != "local" for entry in settings.nodes)
+        cap = settings.max_hosted_jobs or DEFAULT_HOSTED_JOBS * has_real_nodes
+        label = f"one of the master's {cap:,} places for jobs (--on-node needs none)"
+        self._quotas = (Quota("hosted jobs", 1, cap, label),) if cap else ()
+        self._choosy = [entry for entry in settings.nodes if entry.allow != Allow()]
+        self._limit_without = functools.cache(self._limit)
+        self._closed: list[Closure] = []
+        self._closed_at = -float("inf")
+
+    def _hosting(self, job: Job) -> Iterable[Quota]:
+        return self._quotas if self._quotas and not runs_on_node(self._core, job) else ()
+
+    def _allowed_nodes(self, owner: Owner, request: JobRequest) -> NodeLimit | None:
+        barred = tuple(index for index, entry in enumerate(self._choosy) if not _allows(entry.allow, owner, request))
+        return self._limit_without(barred) if barred else None
+
+    def _limit(self, barred: tuple[int, ...]) -> NodeLimit:
+        names = frozenset(self._core.inventory.ranges).difference(*(self._choosy[index].names for index in barred))
+        return NodeLimit(names, "that allow its queue, its groups and its program")
+
+    def _closures(self, now: float) -> list[Closure]:
+        """Where jobs are only stopped or reniced, one may as well start just before the hours end."""
+        if not 0 <= now - self._closed_at < _CLOSURES_LAST_SECONDS:
+            self._closed, self._closed_at = [], now
+            for entry in self._core.settings.nodes:
+                if (
+                    entry.available
+                    and entry.available.hours
+                    and entry.available.action in (Action.KILL, Action.REQUEUE)
+                ):
+                    names = frozenset(entry.names)
+                    label = f"the owner's hours on {NodeSet.fromlist(entry.names, resolver=RESOLVER_NOGROUP)}"
+                    spans = closed_spans(entry.available.conditions(), now)
+                    self._closed += [Closure(names, start, end, label) for start, end in spans]
+        return self._closed
+
+
+def _allows(allow: Allow, owner: Owner, request: JobRequest) -> bool:
+    def is_program(pattern: str) -> bool:
+        path = os.path.normpath(os.path.join(request.workdir, request.program)) if "/" in request.program else ""
+        return fnmatch.fnmatchcase(path if "/" in pattern else os.path.basename(request.program), pattern)
+
+    return (
+        (not allow.queues or request.queue in allow.queues)
+        and (not allow.groups or not {owner.group, *owner.groups}.isdisjoint(allow.groups))
+        and (not allow.programs or any(map(is_program, allow.programs)))
+    )

@@ -1,0 +1,53 @@
+"""The settings that a node daemon acts on. The master sends them, so that nodes need no settings file."""
+
+from typing import Any, NamedTuple
+
+from raccoon.model.lease import Action
+
+
+class Window(NamedTuple):
+    """Hours that come back each week. One that runs past midnight belongs to the day on which it opens."""
+
+    days: tuple[int, ...]  # Monday is 0
+    start_minute: int
+    end_minute: int  # after the start, so up to two days
+
+
+class Availability(NamedTuple):
+    """Zero or empty means no condition."""
+
+    windows: tuple[Window, ...] = ()
+    timezone: str = ""
+    idle_seconds: float = 0
+    activity_files: tuple[str, ...] = ()
+    max_load: float = 0
+    free_memory_bytes: int = 0
+    free_swap_bytes: int = 0
+    action: str = Action.STOP
+
+
+class HookPrograms(NamedTuple):
+    prologue: str = ""
+    epilogue: str = ""
+    health_check: str = ""
+    health_seconds: float = 0
+    timeout_seconds: float = 0
+
+
+class NodePolicy(NamedTuple):
+    cpus: int = 0  # as set, or 0 for all that the machine has
+    hooks: HookPrograms = HookPrograms()
+    availability: Availability | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        availability = self.availability and self.availability._asdict()
+        return {"cpus": self.cpus, "hooks": self.hooks._asdict(), "availability": availability}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "NodePolicy":
+        availability = None
+        if given := fields["availability"]:
+            windows = tuple(Window(tuple(days), start, end) for days, start, end in given["windows"])
+            files = tuple(given["activity_files"])
+            availability = Availability(**given)._replace(windows=windows, activity_files=files)
+        return cls(fields["cpus"], HookPrograms(**fields["hooks"]), availability)

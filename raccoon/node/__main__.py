@@ -1,0 +1,12 @@
+"""The daemon of the master's local nodes, which the master starts and restarts."""
+
+import sys
+
+from raccoon import instance
+from raccoon.model.errors import RaccoonError
+from raccoon.node.app import serve
+
+try:
+    serve(instance.selected(), port=None)
+except RaccoonError as error:
+    sys.exit(str(error))

@@ -1,0 +1,89 @@
+"""Starting the node daemon: its folder, its lock and its sockets."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import resource
+import shutil
+import socket
+from typing import Any
+
+from twisted.internet import reactor as installed_reactor
+from twisted.internet.error import CannotListenError
+from twisted.internet.protocol import Factory
+from twisted.logger import STDLibLogObserver, globalLogBeginner
+
+from raccoon import __version__, sockets
+from raccoon.instance import Instance
+from raccoon.model.errors import Fault, RaccoonError
+from raccoon.node.metrics_server import metrics_factory
+from raccoon.node.service import NodeService
+from raccoon.rpc import node_socket
+from raccoon.shepherd import processes
+
+reactor: Any = installed_reactor
+log = logging.getLogger(__name__)
+
+
+def serve(instance: Instance, port: int | None, interface: str = "") -> None:
+    """Run until told to stop, which harms no job. Without a port, it serves the master's local nodes."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s [node] %(message)s")
+    logging.raiseExceptions = False
+    logging.getLogger("twisted").setLevel(logging.WARNING)
+    observer: Any = STDLibLogObserver()
+    globalLogBeginner.beginLoggingTo([observer], redirectStandardIO=False)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    folder = node_socket.folder(str(instance.home), local=port is None)
+    try:
+        _prepare(folder)
+        service = NodeService(reactor, instance, folder, local=port is None)
+        metrics = metrics_factory(service.names, lambda _: {"version": [__version__]})
+        if port is None:
+            _listen(f"{folder}/metrics.sock", 0o600, metrics)
+        else:
+            reactor.listenTCP(port, metrics, interface=interface)
+        _listen(f"{folder}/{node_socket.CONTROL}", 0o666, service.server)
+        service.start()
+    except CannotListenError as error:
+        raise RaccoonError(
+            f"cannot listen on port {port}: {error.socketError.strerror}; free it, or use --listen"
+        ) from None
+    except OSError as error:
+        raise RaccoonError(
+            f"cannot use {error.filename or folder}: {error.strerror}; run it as root, or set RACCOON_HOME",
+            Fault.STORAGE,
+        ) from None
+    processes.set_name("rc-node")
+    os.chdir("/")
+    log.info("Raccoon %s keeps the leases in %s", __version__, folder)
+    reactor.run()
+
+
+def _prepare(folder: str) -> None:
+    # Users have to reach the socket and their jobs' files.
+    os.umask(0o022)
+    os.makedirs(folder, exist_ok=True)
+    # Held until the process ends.
+    lock = os.open(f"{folder}/{node_socket.LOCK}", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise RaccoonError(f"a node daemon is already running in {folder}", Fault.WRONG_STATE) from None
+    boot = processes.boot_id().encode()
+    if os.pread(lock, len(boot), 0) != boot:
+        # The processes went with the last boot, and files that were never synced may be torn.
+        shutil.rmtree(f"{folder}/leases", ignore_errors=True)
+        os.pwrite(lock, boot, 0)
+    os.makedirs(f"{folder}/leases", 0o711, exist_ok=True)
+
+
+def _listen(path: str, mode: int, factory: "Factory[Any]") -> None:
+    # Twisted uses the address again at shutdown, so it has to stay good until then.
+    held = contextlib.ExitStack()
+    address = held.enter_context(sockets.short_address(path))
+    reactor.addSystemEventTrigger("after", "shutdown", held.close)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    reactor.listenUNIX(address, factory, backlog=socket.SOMAXCONN, mode=mode)

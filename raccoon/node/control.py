@@ -1,0 +1,95 @@
+"""The node daemon's Unix socket. The kernel says who is asking, and only an operator's connection can give orders."""
+
+# mypy: allow-untyped-calls
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from twisted.internet.protocol import Factory
+from twisted.protocols.basic import LineReceiver
+from twisted.protocols.policies import TimeoutMixin
+
+from raccoon import sockets
+from raccoon.model.errors import RaccoonError
+from raccoon.node.door import is_operator
+from raccoon.rpc import node_socket
+from raccoon.rpc.node_socket import Message
+
+MAX_QUESTION_BYTES = 4096
+MAX_ORDER_BYTES = 256 * 1024 * 1024
+MAX_CONNECTIONS_PER_USER = 256
+QUESTION_SECONDS = 10
+
+Question = Callable[[sockets.Peer, Message], Message]
+
+
+class Connection(LineReceiver, TimeoutMixin):
+    delimiter = b"\n"
+    transport: Any
+
+    def __init__(self, server: "ControlServer") -> None:
+        self._server = server
+
+    def connectionMade(self) -> None:
+        self._peer = sockets.peer_of(self.transport.getHandle())
+        self._is_operator = is_operator(self._peer.uid)
+        self._server.connections[self._peer.uid] += 1
+        self.MAX_LENGTH = MAX_ORDER_BYTES if self._is_operator else MAX_QUESTION_BYTES
+        if not self._is_operator:
+            self.setTimeout(QUESTION_SECONDS)
+            if self._server.connections[self._peer.uid] > MAX_CONNECTIONS_PER_USER:
+                self._answer({"wait": True})
+
+    def lineReceived(self, line: bytes) -> None:
+        try:
+            message = json.loads(line)
+            if question := self._server.questions.get(message["op"]):
+                self._answer(question(self._peer, message))
+                return
+        except RaccoonError as error:
+            self._answer({"error": str(error)})
+        except OSError as error:
+            self._answer({"error": f"{error.filename}: {error.strerror}"})
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            self._answer({"error": "the node daemon cannot read the request"})
+        else:
+            if self._is_operator:
+                self._server.on_order(self, message)
+            else:
+                self._answer({"error": "only the master may give the node daemon orders"})
+
+    def lineLengthExceeded(self, line: bytes) -> None:
+        self._answer({"error": f"the request is over the limit of {self.MAX_LENGTH:,} bytes"})
+
+    def send(self, message: Message) -> None:
+        self.transport.write(node_socket.encode(message))
+
+    def _answer(self, message: Message) -> None:
+        self.send(message)
+        self.transport.loseConnection()
+
+    def timeoutConnection(self) -> None:
+        self.transport.abortConnection()
+
+    def connectionLost(self, reason: Any = None) -> None:
+        self.setTimeout(None)
+        self._server.connections[self._peer.uid] -= 1
+        self._server.on_close(self)
+
+
+class ControlServer(Factory[Any]):
+    noisy = False
+
+    def __init__(
+        self,
+        questions: dict[str, Question],
+        on_order: Callable[[Connection, Message], None],
+        on_close: Callable[[Connection], None],
+    ) -> None:
+        self.questions, self.on_order, self.on_close = questions, on_order, on_close
+        self.connections: Counter[int] = Counter()
+
+    def buildProtocol(self, addr: Any) -> Connection:
+        return Connection(self)

@@ -1,0 +1,85 @@
+"""Running a site's prologue, epilogue or health check within its time limit."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+from twisted.internet import threads
+from twisted.internet.defer import Deferred
+from twisted.python.threadpool import ThreadPool
+
+from raccoon.model.text import from_bytes, printable
+from raccoon.model.units import format_duration
+
+_AT_ONCE = 32
+_REASON_BYTES = 400
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class HookRunner:
+    """Hooks run on threads, since even starting one can hang on a network file system."""
+
+    def __init__(self, reactor: Any, home: str) -> None:
+        self._reactor, self._home = reactor, home
+        self._running: set[int] = set()
+        self._stopping = False
+        self._pool = ThreadPool(0, _AT_ONCE, "hook")
+        self._pool.start()
+        reactor.addSystemEventTrigger("before", "shutdown", self._stop)
+
+    def run(self, kind: str, program: str, timeout_seconds: float, variables: Mapping[str, str]) -> Deferred[str]:
+        """Fires with why it failed, or with nothing. One that a shutdown cuts short never fires, and is run again."""
+        result: Deferred[str] = Deferred()
+        environment = {"PATH": _PATH, "RACCOON_HOME": self._home, **variables}
+        running = threads.deferToThreadPool(self._reactor, self._pool, self._run, program, timeout_seconds, environment)
+
+        def finish(fault: str) -> None:
+            if not self._stopping:
+                result.callback(fault and f"its {kind} {fault}")
+
+        running.addCallback(finish)
+        return result
+
+    def _run(self, program: str, timeout_seconds: float, environment: dict[str, str]) -> str:
+        if self._stopping:
+            return ""
+        try:
+            # A file, because a pipe would be held open by any daemon that the hook starts.
+            with tempfile.TemporaryFile() as output:
+                fault = self._wait(program, timeout_seconds, environment, output.fileno())
+                output.seek(max(0, os.fstat(output.fileno()).st_size - _REASON_BYTES))
+                said = printable(" ".join(from_bytes(output.read(_REASON_BYTES)).split()))
+        except OSError as error:
+            return f"{program} cannot be run: {error.strerror}"
+        return f"{fault}: {said}" if fault and said else fault
+
+    def _wait(self, program: str, timeout_seconds: float, environment: dict[str, str], output: int) -> str:
+        process = subprocess.Popen(
+            [program], stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+        )
+        self._running.add(process.pid)
+        try:
+            status = process.wait(timeout_seconds)
+        except subprocess.TimeoutExpired:
+            _kill(process.pid)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            return f"took over {format_duration(timeout_seconds)}"
+        finally:
+            self._running.discard(process.pid)
+        return "" if status == 0 else f"exited with status {status}" if status > 0 else f"died of signal {-status}"
+
+    def _stop(self) -> None:
+        self._stopping = True
+        for pid in list(self._running):
+            _kill(pid)
+        self._pool.stop()
+
+
+def _kill(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)

@@ -1,0 +1,138 @@
+"""Getting a step started on a node: by fork for a local one, and otherwise through ssh.
+
+A job's first ssh to a node becomes the connection that its later ones share. It stays for as long as its input is
+open, which a `sleep` holds. So the connection is the job's alone, and closes as soon as the job's processes are told
+to end, but not before the steps that still use it have passed on their last output.
+"""
+
+import contextlib
+import grp
+import os
+import pwd
+import resource
+import shlex
+import signal
+import socket
+import stat
+import zlib
+from collections.abc import Sequence
+
+from raccoon.model.errors import RaccoonError
+from raccoon.model.lease import Allocation, Place
+from raccoon.node.step import Step
+from raccoon.rpc import ssh
+
+_KEEP_SECONDS_IN_JOB = 900
+_KEEP_SECONDS_OUTSIDE = 60
+# Long, so that a job outlasts any outage that the master would forgive. It lets a bpsh outside a job give up.
+_ALIVE_OPTIONS = ("ServerAliveInterval=60", "ServerAliveCountMax=10")
+_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+class Channel:
+    def __init__(self, place: Place, allocation: Allocation) -> None:
+        """Forks, so it is made before any thread is, and with signals blocked, which ssh inherits."""
+        self.is_local = place.transport == "local"
+        self.is_shared = False
+        self._errors: int | None = None
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self.pid = _fork_step(allocation.home, theirs) if self.is_local else self._ssh(place, allocation, theirs)
+
+    def _ssh(self, place: Place, allocation: Allocation, theirs: socket.socket) -> int:
+        options = ["ControlPath=none"]
+        if folder := _private_folder():
+            key = allocation.lease[:16] or f"{zlib.crc32(os.fsencode(allocation.home)):x}"
+            path = f"{folder}/{key}-{zlib.crc32(place.name.encode()):x}-{place.number}"
+            self.is_shared = not os.path.exists(path)
+            options = ["ControlMaster=auto", "ControlPersist=no", f"ControlPath={path}"]
+        line = _in_own_group(ssh.module_line(allocation.python, "raccoon.node.step", allocation.home))
+        self._errors = os.memfd_create("ssh errors")
+        argv = ssh.command(place.name, line, [*options, *_ALIVE_OPTIONS])
+        return _spawn(argv, [theirs.fileno(), theirs.fileno(), self._errors], signal.valid_signals())
+
+    def abandon(self) -> None:
+        """For one whose program has not been heard from, since ssh may be a long time connecting."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+            if not self.is_local:
+                os.kill(self.pid, signal.SIGKILL)
+
+    def complaint(self) -> str:
+        if self._errors is None:
+            return "its step was killed"
+        return ssh.complaint(os.pread(self._errors, 65536, 0))
+
+
+def allow_many() -> None:
+    """Each node takes two descriptors."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES[1], _OPEN_FILES[1]))
+
+
+def keep_open(channels: Sequence[Channel], in_job: bool) -> None:
+    if shared := [channel.socket.fileno() for channel in channels if channel.is_shared]:
+        for descriptor in shared:
+            os.set_inheritable(descriptor, True)
+        with contextlib.suppress(RaccoonError), open(os.devnull, "r+b") as nothing:
+            seconds = _KEEP_SECONDS_IN_JOB if in_job else _KEEP_SECONDS_OUTSIDE
+            _spawn(["sleep", str(seconds)], [nothing.fileno()] * 3, set())
+
+
+def close_inherited() -> None:
+    """What stays behind must not hold open a pipe that bpsh's caller waits on."""
+    for name in os.listdir("/proc/self/fd"):
+        if int(name) > 2:
+            with contextlib.suppress(OSError):
+                os.set_inheritable(int(name), False)
+
+
+def _spawn(argv: list[str], streams: list[int], blocked: set[int] | set[signal.Signals]) -> int:
+    program = argv[0]
+    for folder in (*os.get_exec_path(), *os.defpath.split(":")):
+        if os.path.isabs(folder) and os.access(f"{folder}/{argv[0]}", os.X_OK):
+            program = f"{folder}/{argv[0]}"
+            break
+    actions = [(os.POSIX_SPAWN_DUP2, stream, standard) for standard, stream in enumerate(streams)]
+    try:
+        return os.posix_spawn(
+            program, argv, os.environ, file_actions=actions, setsid=True, setsigmask=blocked - {signal.SIGCHLD}
+        )
+    except OSError as error:
+        raise RaccoonError(f"cannot run {argv[0]}: {error.strerror}") from None
+
+
+def _fork_step(home: str, theirs: socket.socket) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        os.dup2(theirs.fileno(), 3)
+        os.set_inheritable(3, False)
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for standard in range(3):
+            os.dup2(nothing, standard)
+        os.closerange(4, 2**31 - 1)
+        resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+        Step(home, True, 3, 3).run()
+    finally:
+        os._exit(1)
+
+
+def _private_folder() -> str | None:
+    """None if someone else has taken the name, and then connections are not shared."""
+    path = f"/tmp/raccoon-ssh-{os.getuid()}"
+    with contextlib.suppress(OSError):
+        os.mkdir(path, 0o700)
+    with contextlib.suppress(OSError):
+        found = os.lstat(path)
+        if found.st_uid == os.getuid() and found.st_mode == stat.S_IFDIR | 0o700:
+            return path
+    return None
+
+
+def _in_own_group(line: str) -> str:
+    """A login gets the user's primary group, and the job may run under another."""
+    with contextlib.suppress(KeyError):
+        if os.getgid() != pwd.getpwuid(os.getuid()).pw_gid:
+            return shlex.join(["exec", "sg", grp.getgrgid(os.getgid()).gr_name, line])
+    return line

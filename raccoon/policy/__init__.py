@@ -1,0 +1,1 @@
+"""Site policy as pure functions."""

@@ -1,0 +1,27 @@
+"""The ssh command lines that Raccoon runs. Everything else about a connection is left to OpenSSH's own settings."""
+
+import shlex
+from collections.abc import Sequence
+
+# What a remote program prints first, so that its output can be told from that of a shell's start-up files.
+GREETING = b"\0raccoon 1\0\n"
+# Where it is set, this host is not the master, and this is.
+MASTER_VARIABLE = "RACCOON_MASTER"
+
+OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ForwardX11=no", "ClearAllForwardings=yes", "LogLevel=ERROR")
+
+
+def module_line(python: str, module: str, *words: str) -> str:
+    """A line for the remote shell. The variable marks the process as its instance's, whose home is the first word."""
+    return shlex.join(["exec", "env", f"RACCOON_HOME={words[0]}", python, "-I", "-m", module, *words])
+
+
+def command(host: str, line: str, options: Sequence[str] = (), terminal: bool = False) -> list[str]:
+    flags = [f"-o{option}" for option in (*options, *OPTIONS)]
+    return ["ssh", "-t" if terminal else "-T", "-enone", *flags, "--", host, line]
+
+
+def complaint(stderr: bytes) -> str:
+    """The last thing that ssh or the remote shell said."""
+    lines = stderr.decode("utf-8", "replace").strip().splitlines()
+    return lines[-1].strip()[:300] if lines else "the connection closed"
