@@ -10,6 +10,8 @@ import threading
 import pytest
 from aiosmtpd.smtp import SMTP
 
+from raccoon import instance
+from raccoon.client.connection import Connection
 from raccoon.store import database, outbox
 from tests.harness import Site, until
 
@@ -143,6 +145,17 @@ def test_an_array_that_overruns_sends_no_mail_or_one(mailing):
     assert server.received[0][1].get_content().count(f"{wanted}_") < 20
 
 
+def test_a_rejection_is_mailed_once_with_its_reason_unless_mail_is_off(mailing):
+    site, server = mailing
+    ids = [site.shell("true", "--hold", "-m", events) for events in ("n", "b", "ae")]
+    ids.append(submit_array(site, "true", 20, hold=True))
+    with contextlib.closing(Connection(instance.at(site.home))) as connection:
+        connection.call("reject", ids, "wrong project")
+    delivered(site, *ids)
+    assert server.subjects() == [f"[lab] Job {name} (sh) was rejected" for name in (ids[1], ids[2], f"{ids[3]}_20")]
+    assert all("wrong project" in message.get_content() for _, message in server.received)
+
+
 def test_one_refused_address_blocks_no_other_and_its_message_is_kept(mailing):
     site, server = mailing
     server.refusals = {"gone@lab.example": "550 no such user", "full@lab.example": "452 mailbox full"}
@@ -151,6 +164,8 @@ def test_one_refused_address_blocks_no_other_and_its_message_is_kept(mailing):
     assert "gone@lab.example: 550 no such user" in site.run("raccoon", "check").stdout
     server.refusals = {}
     until(lambda: waiting(site) == 1, "the passing refusal to be tried again")
+    site.kill_daemon()
+    assert waiting(site.up()) == 1
     site.run("raccoon", "reload")
     delivered(site, job_id)
     assert [to for (to,), _ in server.received] == ["ann@lab.example", "full@lab.example", "gone@lab.example"]

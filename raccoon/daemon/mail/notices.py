@@ -12,28 +12,35 @@ _TASKS_LISTED = 10
 
 
 def write_notices(cluster: str, change: Change, updates: Sequence[Update]) -> None:
-    arrays_with_an_ending: dict[int, Job] = {}
-    for before, job, _ in updates:
-        if before is None or before.state is job.state or not job.request.mail_events:
+    # By job number, so that the tasks of an array share one message.
+    endings: dict[int, Job] = {}
+    decisions: dict[int, tuple[Job, str]] = {}
+    for before, job, event in updates:
+        if before is None or not job.request.mail_events:
+            continue
+        # Nothing else would tell the user of these, so only `-m n` silences them.
+        if event == "rejected" or (event == "held" and job.hold == "admin"):
+            decisions[job.number] = job, event
+        if before.state is job.state:
             continue
         if job.state in FINAL:
-            if job.task != NO_TASK:
-                arrays_with_an_ending[job.number] = job
-            elif _wants_ending(job, {job.state}):
-                _post(change, job, wording.about_job(cluster, job, "end"))
-            continue
-        if before.state in FINAL:
+            endings[job.number] = job
+        elif before.state in FINAL:
             outbox.unmark_array(change.db, job.number, "end")
-        event = _event(before.state, job.state)
-        if event in job.request.mail_events and (
-            job.task == NO_TASK or outbox.mark_array(change.db, job.number, event)
+        elif (step := _step(before.state, job.state)) in job.request.mail_events and (
+            job.task == NO_TASK or outbox.mark_array(change.db, job.number, step)
         ):
-            _post(change, job, wording.about_job(cluster, job, event))
-    for job in arrays_with_an_ending.values():
-        _summarise_if_over(cluster, change, job)
+            _post(change, job, wording.about_job(cluster, job, step))
+    for job, event in decisions.values():
+        _post(change, job, wording.about_job(cluster, job, event))
+    for number, job in endings.items():
+        if job.task != NO_TASK:
+            _summarise_if_over(cluster, change, job, was_told=number in decisions)
+        elif number not in decisions and _wants_ending(job, {job.state}):
+            _post(change, job, wording.about_job(cluster, job, "end"))
 
 
-def _event(before: State, after: State) -> str:
+def _step(before: State, after: State) -> str:
     if before is State.STARTING and after is State.RUNNING:
         return "begin"
     if after is State.SUSPENDED:
@@ -46,11 +53,12 @@ def _wants_ending(job: Job, results: Collection[State]) -> bool:
     return "end" in events or ("abort" in events and any(result is not State.COMPLETED for result in results))
 
 
-def _summarise_if_over(cluster: str, change: Change, last: Job) -> None:
+def _summarise_if_over(cluster: str, change: Change, last: Job, was_told: bool) -> None:
     db, number = change.db, last.number
     if outbox.array_is_over(db, number) and outbox.mark_array(db, number, "end"):
         counts = jobs.count_states(db, number)
-        if _wants_ending(last, counts):
+        # A rejection has said it all, unless other tasks ran.
+        if _wants_ending(last, counts) and not (was_told and set(counts) == {State.CANCELLED}):
             unsuccessful = outbox.unsuccessful_tasks(db, number, _TASKS_LISTED)
             _post(change, last, wording.about_array(cluster, last, counts, outbox.array_span(db, number), unsuccessful))
 

@@ -60,7 +60,8 @@ class Postmaster:
         self._expire()
         with transaction(self._db):
             outbox.make_all_due(self._db)
-        if self._timer is not None:
+        courier_is_out = self._busy and self._timer is None
+        if not courier_is_out:
             self._end_pause()
 
     def _expire(self) -> None:

@@ -14,7 +14,13 @@ from raccoon.model.units import format_duration, format_size
 from raccoon.store.outbox import ArraySpan
 
 _SUBJECT_NAME_CHARACTERS = 60
-_HAPPENINGS = {"begin": "started", "requeue": "was requeued", "suspend": "was suspended"}
+_HAPPENINGS = {
+    "begin": "started",
+    "requeue": "was requeued",
+    "suspend": "was suspended",
+    "held": "was held",
+    "rejected": "was rejected",
+}
 
 
 class Text(NamedTuple):
@@ -41,7 +47,7 @@ def about_job(cluster: str, job: Job, event: str) -> Text:
         *(zip(("Output", "Errors"), output_paths(job), strict=True) if job.attempt else ()),
     ]
     happening = _HAPPENINGS.get(event, job.state.value)
-    once = "" if job.request.array is None else f"No other task of array {job.number} will send this message.\n"
+    once = "" if job.request.array is None else f"This message stands for all such tasks of array {job.number}.\n"
     return Text(_subject(cluster, f"Job {job.id}", job, happening), f"{_table(fields)}\n{once}{_footer(job.id)}")
 
 
