@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pathlib
 import shutil
 import signal
 import sqlite3
@@ -10,7 +9,7 @@ import sqlite3
 import psutil
 import pytest
 
-from tests.harness import need, process_state, until
+from tests.harness import ROOT, need, process_state, until
 
 SETTINGS = "kill_grace: 1s\n"
 UNTIL_TOLD = "until [ -e go ]; do sleep .05; done"
@@ -127,12 +126,10 @@ def test_every_task_of_an_array_runs_once_though_the_daemon_is_killed(running):
 
 
 def test_setting_the_clock_changes_neither_a_jobs_life_nor_its_elapsed_time(site):
-    library = next(pathlib.Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
-    need(library, "libfaketime")
-    clock = site.work / "clock"
-    clock.write_text("+0")
-    faked = {"LD_PRELOAD": str(library), "FAKETIME_TIMESTAMP_FILE": str(clock), "FAKETIME_NO_CACHE": "1"}
-    faked |= {"FAKETIME_DONT_FAKE_MONOTONIC": "1", "FAKETIME_FORCE_MONOTONIC_FIX": "0"}
+    need(shutil.which("gcc"), "gcc")
+    library, clock = site.work / "shifted_clock.so", site.work / "clock"
+    site.run("gcc", "-shared", "-fPIC", "-o", library, ROOT / "tests" / "fixtures" / "shifted_clock.c")
+    faked = {"LD_PRELOAD": str(library), "CLOCK_SHIFT": str(clock)}
     site.run("raccoon", "up", env=faked)
     job_id = site.shell(UNTIL_TOLD, time="30m")
     started_at = site.reaches(job_id, "running")["started_at"]
