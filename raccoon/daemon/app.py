@@ -16,6 +16,7 @@ from raccoon.daemon import accounting, api, arrays, history, mail, maui, monitor
 from raccoon.daemon.core import Core
 from raccoon.daemon.health import Health
 from raccoon.daemon.nodes import feature as nodes
+from raccoon.daemon.nodes import resumption
 from raccoon.instance import Instance
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.text import printable
@@ -60,6 +61,7 @@ def _install_features(core: Core, health: Health) -> None:
     site.install(core)
     monitor.install(core)
     gate = scheduling.install(core)
+    resumption.install(core, gate)
     maui.install(core, gate)
     mail.install(core)
     accounting.install(core)

@@ -59,6 +59,13 @@ class JobRequest(NamedTuple):
     stderr: str = ""
     join: str = ""  # "oe" or "eo"
     dialect: str = ""  # the batch system that the script was written for
+    append_output: bool = False
+    stdin: str = ""
+    moved_to: str = ""  # the hold or standby queue that ranks and charges it; it still runs as `queue` says
+
+    @property
+    def current_queue(self) -> str:
+        return self.moved_to or self.queue
 
     @property
     def shared(self) -> bool:

@@ -46,11 +46,15 @@ def become(spec: Spec, claim_descriptor: int, error_pipe: int, terminal: int | N
             os.chdir(spec.workdir)
         if spec.stdout is not None and spec.stderr is not None:
             _redirect(spec.stdout, spec.stderr, spec.append)
+        if spec.stdin:
+            with _trying_to(f"read the input file {spec.stdin}"):
+                os.dup2(os.open(spec.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
+        argv = _prefer_original(spec.argv, *spec.original) if spec.original else spec.argv
         for number in _CATCHABLE:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        with _trying_to(f"run {spec.argv[0]}"):
-            execute(spec.argv, spec.environment)
+        with _trying_to(f"run {argv[0]}"):
+            execute(argv, spec.environment)
     except BaseException as error:
         message = (str(error) or repr(error)).encode("utf-8", "surrogateescape")
         os.write(error_pipe, message)
@@ -97,6 +101,16 @@ def _redirect(stdout: str, stderr: str, append: bool) -> None:
     for standard, path in ((2, stderr), (1, stdout)):
         with _trying_to(f"write the output file {path}"):
             os.dup2(os.open(path, flags, 0o666), standard)
+
+
+def _prefer_original(argv: list[str], original: str, copy: str) -> list[str]:
+    """A script finds the files beside it by its own path, so its copy runs only if it has changed or gone."""
+    with contextlib.suppress(OSError):
+        if os.access(original, os.X_OK) and os.path.getsize(original) == os.path.getsize(copy):
+            with open(original, "rb") as first, open(copy, "rb") as second:
+                if first.read() == second.read():
+                    return [original if word == copy else word for word in argv]
+    return argv
 
 
 def execute(argv: list[str], environment: dict[str, str]) -> NoReturn:

@@ -36,6 +36,8 @@ class Spec(NamedTuple):
     grace_seconds: float
     memory_bytes: int = 0
     cpu_seconds: float = 0
+    stdin: str | None = None
+    original: tuple[str, str] | None = None  # a script's own path, and its copy's
 
 
 class Orders(NamedTuple):

@@ -104,6 +104,8 @@ class RequestFields(Struct):
     output_folder: Folder = ""
     stdout: Text = ""
     stderr: Text = ""
+    stdin: Text = ""
+    append_output: bool = False
     join: Literal["", "oe", "eo"] = ""
 
     def applied_to(self, request: JobRequest) -> JobRequest:

@@ -23,7 +23,7 @@ def describe(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
         "name": request.name,
         "user": job.owner.user,
         "group": job.owner.group,
-        "queue": request.queue,
+        "queue": request.current_queue,
         "project": request.project or None,
         "state": job.state.value,
         "reason": reason or None,
@@ -45,6 +45,7 @@ def describe_fully(job: Job, waiting_reasons: Mapping[str, str], now: float) -> 
     return describe(job, waiting_reasons) | {
         "array": request.array and format_array(request.array),
         "array_index": None if job.task == NO_TASK else job.task,
+        "requested_queue": request.queue,
         "attempt": job.attempt,
         "nodespec": request.nodespec and request.nodespec.text,
         "memory_bytes": request.memory_bytes or None,

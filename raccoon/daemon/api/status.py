@@ -38,7 +38,7 @@ class Query(Struct):
     def matches(self, job: Job) -> bool:
         return (
             (not self.users or job.owner.user in self.users)
-            and (not self.queues or job.request.queue in self.queues)
+            and (not self.queues or job.request.current_queue in self.queues)
             and (not self.states or job.state in self.states)
         )
 

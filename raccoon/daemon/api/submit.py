@@ -68,7 +68,7 @@ class Submitter:
         if earlier := self._repeat(core.ledger.db, owner.uid, fields.token):
             return earlier
         faults = [*faults, *admitted.faults, *(f for check in core.rules.request_checks for f in check(owner, request))]
-        if request.on_node or request.dependencies or core.settings.wrapper_for(request.queue):
+        if self._paths_may_yet_appear(request):
             notices += (f"{fault}; the job fails unless that changes before it starts" for fault in fields.missing)
         else:
             faults += fields.missing
@@ -88,6 +88,12 @@ class Submitter:
             rest = first[3:]
             change.add([Job._make((format_id(number, task), number, task, *rest)) for task in tasks])
         return {"id": str(number), "notices": notices}
+
+    def _paths_may_yet_appear(self, request: JobRequest) -> bool:
+        settings = self._core.settings
+        queue = settings.queues.get(request.queue)
+        on_node = request.on_node or (queue is not None and queue.on_node)
+        return bool(on_node or request.dependencies or settings.wrapper_for(request.queue))
 
     def _tasks(self, owner: Owner, request: JobRequest) -> Sequence[int]:
         ranges = request.array.ranges if request.array else ((0, 0, 1),)
