@@ -5,6 +5,7 @@ import pytest
 from raccoon.config.values import HostPort
 from raccoon.daemon.monitor import hosts
 from raccoon.daemon.monitor.poller import SAMPLE, Answer
+from raccoon.daemon.monitor.polling import Wish
 from raccoon.daemon.monitor.reading import Reader
 from raccoon.daemon.monitor.sources import Source
 from tests.supermon import named
@@ -35,6 +36,11 @@ def test_only_a_nodes_own_daemon_is_believed_about_its_state(table):
 def test_the_local_daemon_speaks_only_for_local_nodes(table):
     table.hear(LOCAL, named("n0"), named("n1"), named("stranger"))
     assert {name: host.up for name, host in table.hosts().items()} == {"n0": False, "n1": True, "n2": False}
+
+
+def test_a_daemon_that_does_not_yet_know_all_its_nodes_is_asked_again(table):
+    assert table.hear(LOCAL) is table.hear(LOCAL, named("n1")) is Wish.RETRY
+    assert table.hear(LOCAL, named("n1"), named("n2")) is Wish.NOTHING
 
 
 def test_only_a_change_of_standing_is_urgent(table):

@@ -74,9 +74,7 @@ def measure(client: Client, asked: threading.Semaphore, idle_ms: list[float], ro
     for _ in range(rounds):
         asked.acquire()
         busy_ms += latencies_ms(client, per_round)
-    print(
-        f"hosts, metrics: {document.count(b'<HOST '):,}, {document.count(b'<METRIC '):,} in {len(document) / 1e6:.0f} MB"
-    )
+    print(f"document: {document.count(b'<METRIC '):,} metrics in {len(document) / 1e6:.0f} MB")
     print(f"CPU for one round in and one poll out: {per_round:.2f} s")
     print(f"memory: {daemon.memory_info().rss / 1e6:.0f} MB")
     for name, found in (("idle", idle_ms), ("translating", busy_ms)):

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 @dataclass(slots=True)
 class _Entry:
     host: Host
-    heard_in: int  # the round
+    heard_in: int  # the round; until it is heard from, the first in which it is asked
     facts: NodeFacts | None = None  # if the settings list it
     source: Source | None = None
     fault: str = ""
@@ -47,7 +47,7 @@ class HostTable:
         # A host that was up was heard from until the restart, whatever time is stored.
         now = time.time()
         self._entries = {
-            host.name: _Entry(Host(*host)._replace(reported_at=now if host.up else host.reported_at), 0)
+            host.name: _Entry(Host(*host)._replace(reported_at=now if host.up else host.reported_at), 1)
             for host in stored
         }
         self._round = 0
@@ -73,7 +73,7 @@ class HostTable:
                     self.to_store[key] = None
                 facts = known.get(name) or NodeFacts(name, False, "not heard from yet")
                 host = Host(name, facts.up, facts.reason, facts.address)
-                self._entries[key] = _Entry(host, self._round, facts, source)
+                self._entries[key] = _Entry(host, self._round + 1, facts, source)
             elif entry.source and entry.source.nodes:
                 entry.source = source
 

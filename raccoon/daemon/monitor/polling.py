@@ -24,6 +24,7 @@ class Wish(Enum):
     NOTHING = auto()
     DESCRIPTION = auto()
     SAMPLE = auto()
+    RETRY = auto()
 
 
 class Polling:
@@ -73,20 +74,20 @@ class Polling:
 
     def _were_read(self, answers: dict[Poller, Answer], wishes: Future[list[Wish]]) -> None:
         self._busy.difference_update(answers)
-        for (poller, answer), wish in zip(answers.items(), wishes.result(), strict=True):
+        for poller, wish in zip(answers, wishes.result(), strict=True):
             if self._pollers.get(poller.source) is poller:
-                self._go_on(poller, answer.problem, wish)
+                self._go_on(poller, wish)
 
-    def _go_on(self, poller: Poller, problem: str, wish: Wish) -> None:
+    def _go_on(self, poller: Poller, wish: Wish) -> None:
         earlier_failures = self._failures.get(poller)
-        self._failures[poller] = (earlier_failures or 0) + 1 if problem else 0
-        if wish is not Wish.NOTHING:
+        self._failures[poller] = (earlier_failures or 0) + 1 if wish is Wish.RETRY else 0
+        if wish in (Wish.DESCRIPTION, Wish.SAMPLE):
             self._ask(poller, DESCRIPTION if wish is Wish.DESCRIPTION else SAMPLE)
-        elif problem:
+        elif wish is Wish.RETRY:
             # It may be starting, or restarting. Trying a local socket costs next to nothing.
             first, growth = (0.03, 1.15) if isinstance(poller.source.address, Path) else (0.1, 2)
             delay = first * growth ** min(earlier_failures or 0, 100)
-            if delay < self._interval and not problem.startswith("sends garbage"):
+            if delay < self._interval:
                 self._reactor.callLater(delay, self._retry, poller)
         elif earlier_failures != 0 and poller.source.nodes and self._interval > 2 * _FIRST_RATES_SECONDS:
             self._reactor.callLater(_FIRST_RATES_SECONDS, self._ask, poller)

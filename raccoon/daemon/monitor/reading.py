@@ -46,13 +46,14 @@ class Reader:
                     self._turn_ends = time.monotonic() + _TURN_SECONDS
         except Garbage as error:
             problem = problem or f"sends garbage: {error}"
-        if not count and source.nodes:
-            problem = problem or "does not report its node"
+        if count < len(source.nodes):
+            # The daemon of the local nodes answers before it has been told their names.
+            problem = problem or "does not report it"
         self._table.note_problem(source, problem)
         # A node daemon is often just about to start; its node is logged if it goes down.
         if problem and not source.nodes:
             self._complain(source, "", f"{source} {problem}")
-        return wish
+        return Wish.RETRY if problem and wish is Wish.NOTHING else wish
 
     def _take(self, source: Source, name: str, reply: HostReply, answer: Answer) -> bool:
         """Returns False if the source's description is needed."""
