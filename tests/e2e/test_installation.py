@@ -51,3 +51,13 @@ def test_an_installed_raccoon_runs_the_main_job(site, environment, source, reque
     )
     job_id = site.up().submit("-p", "1", "-t", "10", "bpsh", "echo", "hello")
     assert site.output(job_id) == "hello\n"
+
+
+def test_the_quickstart_shows_output_queue_and_metrics_and_can_be_repeated(site):
+    tools = shutil.copytree(ROOT / "tools", site.work / "tools")
+    # The suite's own environment was made by the real tools/setup.
+    (tools / "setup").write_text(f"#!/bin/sh\necho '{BIN}'\n")
+    for job_id in (1, 2):
+        shown = site.run(tools / "quickstart").stdout
+        for part in (f"Hello from job {job_id} on node ", " completed ", "<GANGLIA_XML", '"load_one"', " down\n"):
+            assert part in shown
