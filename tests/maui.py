@@ -14,7 +14,7 @@ from raccoon.wiki.framing import frame
 from tests.harness import DEADLINE_SECONDS, until
 
 SETTINGS = "scheduler: maui\nkill_grace: 1s\n"
-ANY_PORT = 'wiki: {listen: "127.0.0.1:0"}\n'
+RECORDING = pathlib.Path(__file__).parent / "fixtures" / "maui-3.3.1.jsonl"
 
 
 def maui_prefix():
@@ -118,3 +118,22 @@ class WikiClient:
 
     def nodes(self, argument="0:ALL"):
         return dict(parse_listing(self.ask(f"CMD=GETNODES ARG={argument}")))
+
+
+def perform(site, step):
+    """A step of the recording that is not traffic."""
+    if "up" in step:
+        site.up(settings=step["up"])
+    elif "crash" in step:
+        site.kill_daemon()
+        site.up()
+    else:
+        site.run(*step["run"])
+
+
+def settled_states(site):
+    """The unfinished jobs' states, unless one is about to change by itself."""
+    jobs = site.client.jobs()
+    if not any(job["state"] in ("starting", "cleanup") or "cancelled" in str(job["reason"]) for job in jobs):
+        return {job["id"]: job["state"] for job in jobs}
+    return None

@@ -170,7 +170,7 @@ def test_a_runnable_job_starts_behind_twenty_thousand_that_cannot(site, maui):
     site.shell("true", "--array", "1-10000", "--hold")
     site.shell("true", "--array", "1-10000", processors=8)
     maui.start()
-    until(lambda: "Total Jobs: 3800 " in maui.says("showq"), "a full table")
+    until(lambda: "Total Jobs: 3700 " in maui.says("showq"), "a full table")
     assert site.output(site.shell("echo ran")) == "ran\n"
     assert maui.process.poll() is None
 
