@@ -8,6 +8,7 @@ from raccoon.config.nodes import NodeKeys
 from raccoon.config.queues import QueueKeys
 from raccoon.config.scheduling import SchedulingKeys
 from raccoon.config.values import Seconds, Word
+from raccoon.config.web import Web
 from raccoon.config.wiki import Wiki
 
 
@@ -27,6 +28,7 @@ class Settings(MonitorKeys, SchedulingKeys, QueueKeys, NodeKeys):
     thread_timeout: Seconds = Field(default=120, gt=0)
     """A thread that is stuck for longer takes the daemon down, for systemd to restart."""
     wiki: Wiki = Wiki()
+    web: Web = Web()
     mail: Mail = Mail()
 
     def wrapper_for(self, queue: str) -> str | None:

@@ -12,7 +12,7 @@ from twisted.logger import STDLibLogObserver, globalLogBeginner
 
 from raccoon import __version__
 from raccoon.config.loading import load_settings
-from raccoon.daemon import accounting, api, arrays, history, mail, maui, monitor, reconcile, scheduling, site
+from raccoon.daemon import accounting, api, arrays, history, mail, maui, monitor, reconcile, scheduling, site, web
 from raccoon.daemon.core import Core
 from raccoon.daemon.health import Health
 from raccoon.daemon.nodes import feature as nodes
@@ -59,13 +59,14 @@ def _install_features(core: Core, health: Health) -> None:
     nodes.install(core)
     arrays.install(core)
     site.install(core)
-    monitor.install(core)
+    watched = monitor.install(core)
     gate = scheduling.install(core)
     resumption.install(core, gate)
     maui.install(core, gate)
     mail.install(core)
     accounting.install(core)
     history.install(core)
+    web.install(core, gate, watched, health)
     api.install(core, gate, health)
 
 
