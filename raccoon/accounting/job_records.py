@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
-from raccoon.accounting.records import format_fields, format_text
+from raccoon.accounting.records import format_fields
 from raccoon.accounting.values import format_kilobytes, format_seconds
 from raccoon.model.job import Job
 from raccoon.model.states import FINAL, WAITING, State
@@ -36,7 +36,7 @@ def records_of(
         if requestor := _REQUESTOR.match(after.reason):
             yield "D", format_fields({"requestor": f"{requestor[1]}@{server}"})
         else:
-            yield "A", format_text(after.reason)
+            yield "A"(after.reason)
     if before.state is State.CLEANUP and after.state is not State.CLEANUP:
         # A job that waits again has forgotten its run, all but the use, which is complete only now.
         run = before._replace(usage=after.usage)
