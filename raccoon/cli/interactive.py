@@ -14,7 +14,7 @@ from typing import Any
 from raccoon import sockets
 from raccoon.cli.command import say
 from raccoon.cli.waiting import exit_status
-from raccoon.client import listing
+from raccoon.client import listing, remote
 from raccoon.client.connection import Connection
 from raccoon.shepherd.records import TERMINAL
 
@@ -24,6 +24,8 @@ _END_OF_INPUT = b"\x04"
 
 
 def attach(connection: Connection, job_id: str, quiet: bool) -> int:
+    if connection.master:
+        remote.attach(connection.master, connection.instance, job_id, quiet)
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:

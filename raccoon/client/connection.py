@@ -11,6 +11,7 @@ import time
 from typing import Any
 
 from raccoon import sockets
+from raccoon.client import remote
 from raccoon.instance import Instance
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.units import format_size
@@ -23,19 +24,23 @@ _ANSWER_SECONDS = 90.0
 
 
 class _UnixHttp(http.client.HTTPConnection):
-    def __init__(self, path: os.PathLike[str]) -> None:
+    def __init__(self, instance: Instance, master: str | None) -> None:
         super().__init__("localhost")
-        self._path = path
+        self._instance, self._master = instance, master
 
     def connect(self) -> None:
-        self.sock = sockets.connect(self._path, _ANSWER_SECONDS)
+        if self._master:
+            self.sock = remote.connect(self._master, self._instance, _ANSWER_SECONDS)
+        else:
+            self.sock = sockets.connect(self._instance.socket, _ANSWER_SECONDS)
 
 
 class Connection:
     def __init__(self, instance: Instance, retry_seconds: float = RETRY_SECONDS) -> None:
         self.instance = instance
         self._retry_seconds = retry_seconds
-        self._http = _UnixHttp(instance.socket)
+        self.master = remote.master_of(instance)
+        self._http = _UnixHttp(instance, self.master)
         self._has_answered = False
 
     def close(self) -> None:
@@ -79,7 +84,7 @@ class Connection:
                 return answer
 
     def _patience(self) -> float:
-        if self._has_answered or os.path.exists(self.instance.up_marker):
+        if self.master or self._has_answered or os.path.exists(self.instance.up_marker):
             return self._retry_seconds
         return min(self._retry_seconds, _RETRY_SECONDS_WHEN_STOPPED) if os.path.exists(self.instance.lock_file) else 0
 
@@ -88,7 +93,9 @@ class Connection:
         if isinstance(error, PermissionError):
             message = f"the instance in {home} serves only its owner; `raccoon up` starts your own"
             return RaccoonError(message, Fault.FORBIDDEN)
-        if isinstance(error, TimeoutError):
+        if self.master:
+            message = f"the daemon on {self.master} does not answer; see `raccoon status` there"
+        elif isinstance(error, TimeoutError):
             message = f"the daemon in {home} gave no answer in {_ANSWER_SECONDS:.0f} s; see `raccoon status`"
         elif os.path.exists(self.instance.up_marker):
             waited = f" (waited {waited_seconds:.0f} s for it to come back)" if waited_seconds >= 1 else ""

@@ -190,6 +190,7 @@ def test_a_hung_thread_shows_in_the_status_and_takes_the_daemon_down(site):
         os.mkfifo(folder / "exit")
         site.run("cmalter", "--release", "2")
         until(lambda: site.client.status()["threads"]["wiki"] == "hung", "the hang to show")
+        site.run("raccoon", "status", status=1)
         log = daemon.communicate(timeout=60)[1]
     assert daemon.returncode == os.EX_SOFTWARE
     assert "the wiki thread is hung" in log
