@@ -23,7 +23,7 @@ class Event(Protocol):
 
 
 def queued_message(job: Job) -> str:
-    return format_fields({"queue": job.request.queue})
+    return format_fields({"queue": job.request.current_queue})
 
 
 def records_of(
@@ -36,7 +36,7 @@ def records_of(
         if requestor := _REQUESTOR.match(after.reason):
             yield "D", format_fields({"requestor": f"{requestor[1]}@{server}"})
         else:
-            yield "A"(after.reason)
+            yield "A", format_fields({"reason": after.reason})
     if before.state is State.CLEANUP and after.state is not State.CLEANUP:
         # A job that waits again has forgotten its run, all but the use, which is complete only now.
         run = before._replace(usage=after.usage)
@@ -45,13 +45,16 @@ def records_of(
         yield "E" if after.state in FINAL else "R", format_fields(fields)
     elif before.state in FINAL and after.state in WAITING:
         yield "R", ""
-    elif before.request.queue != after.request.queue:
+    elif before.request.current_queue != after.request.current_queue:
         yield "Q", queued_message(after)
 
 
 def _is_cut_short(before: Job, after: Job) -> bool:
     if before.state in WAITING:
         return after.state in FINAL
+    if before.state is after.state is State.CLEANUP and after.outcome is State.FAILED:
+        # The failure has since been traced to a node.
+        return after.reason != before.reason
     if after.outcome is before.outcome:
         return False
     # A program that fails by itself gets its outcome only as it ends.
@@ -72,7 +75,7 @@ def _start_fields(job: Job, server: str, events: Iterable[Event]) -> dict[str, o
         "group": job.owner.group,
         "account": request.project,
         "jobname": request.name,
-        "queue": request.queue,
+        "queue": request.current_queue,
         "ctime": int(job.submitted_at),
         "qtime": int(queued_at),
         "etime": int(eligible_at),

@@ -77,9 +77,8 @@ def test_pbsacct_reads_the_logs(day, caplog, capsys):
     assert (first.walltime_limit_sec(), first.walltime_used_sec()) == (300, round(known["used"]["wall_seconds"]))
     assert [jobs[f"{number}.lab"].exit_status() for number in (1, 2, 3, 4, 7)] == [0, 3, -1, 271, 0]
     assert (jobs["7.lab"].start_count(), jobs["8[3].lab"].numeric_jobid(), len(jobs)) == (2, 8, 10)
-    # It takes each word of an abort's free text for a bad field, as it does in PBS Pro's own logs.
-    assert {job for job in jobs if f"jobid={job}:" in caplog.text} <= {"4.lab", "6.lab"}
-    assert capsys.readouterr().out == ""
+    assert "dependency" in jobs["6.lab"].get_resource("reason")
+    assert (caplog.text, capsys.readouterr().out) == ("", "")
 
 
 def test_pbsparse_reads_the_logs(day):
@@ -87,7 +86,7 @@ def test_pbsparse_reads_the_logs(day):
     records = [record for path in paths for record in pbsparse.get_pbs_records(path, process=True)]
     assert len(records) == len(log_lines(day))
     first = next(record for record in records if record.type == "E")
-    assert (first.Resource_List["ncpus"], first.Resource_List["mem"], first.get_nodes()) == (4, 1, ["n0", "n1"])
+    assert (first.Resource_List["ncpus"], first.Resource_List["mem"], first.account) == (4, 1, "optics")
 
 
 def test_the_history_gives_the_same_report_as_the_logs(day):

@@ -6,11 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lxml import etree
 
+from raccoon.accounting.job_records import records_of
 from raccoon.accounting.logs import LogReader
-from raccoon.accounting.records import Record, format_fields, format_line, format_text, parse_record
+from raccoon.accounting.records import Record, format_fields, format_line, parse_record
 from raccoon.accounting.runs import run_of
 from raccoon.accounting.xml import SCHEMA, write_xml
+from raccoon.model import transitions
 from raccoon.model.errors import RaccoonError
+from raccoon.model.job import Job, Owner, Share
+from raccoon.model.request import JobRequest
+from raccoon.model.states import State
 from raccoon.model.text import from_bytes
 from tests.accounting import ended
 from tests.harness import shared_data
@@ -66,9 +71,13 @@ def test_any_name_stays_one_word_of_one_line_and_is_read_back(name):
     assert len(as_xml([record])) == 1
 
 
-def test_a_reason_is_never_taken_for_fields():
-    reason = "mem=4gb was passed; see\nit"
-    assert parse_record(HEAD + format_text(reason))[3:] == ({}, reason)
+def test_a_failure_that_is_laid_to_a_node_afterwards_is_an_abort():
+    job = transitions.start(Job("1", 1, -1, Owner(1, "ann", 1, "lab"), JobRequest(), 0), (Share("n0", 1),), 1)
+    running = transitions.begin(job, 1)
+    failed = transitions.end(running, State.FAILED, "it exited with status 1", 2, exit_code=1)
+    blamed = transitions.fault(failed._replace(outcome=None), State.FAILED, "lost", 2)
+    assert list(records_of(running, failed, "head", lambda _: ())) == []
+    assert list(records_of(failed, blamed, "head", lambda _: ())) == [("A", "reason=lost")]
 
 
 @pytest.mark.parametrize(
