@@ -19,7 +19,7 @@ def build_parser() -> Parser:
         [
             "cmalter 12 -t 2h -p 8          a new size and time limit",
             "cmalter 12 --hold              keep it from starting, until --release",
-            "cmalter 40_7 --requeue         run one task of an array again",
+            "cmalter 40_7 --requeue -t 4h   run one task of an array again, with more time",
             "cmalter 12 --depend none       drop its dependencies",
         ],
     )
@@ -42,7 +42,7 @@ def build_parser() -> Parser:
 def _alter() -> int:
     parser = build_parser()
     options = parser.read()
-    changes = submission.exact_fields(submission.resolve_paths(settle_begin(job_fields(parser, options))))
+    changes = submission.prepare_changes(settle_begin(job_fields(parser, options)))
     if not changes and not options.action:
         parser.error("say what to change, such as -t 2h, or what to do, such as --hold")
     if options.action == "reject" and not options.reason:
@@ -59,10 +59,12 @@ def _refusals(connection: Connection, options: argparse.Namespace, changes: dict
     """In an order that never lets a job start with only part of what was asked."""
     for job_id in options.ids:
         try:
-            if options.action in ("hold", "requeue"):
+            if options.action == "hold":
                 _act(connection, options, job_id)
-            for notice in connection.call("alter", job_id, changes)["notices"] if changes else ():
-                say(notice)
+            if changes or options.action == "requeue":
+                call = ("requeue", job_id, time.time()) if options.action == "requeue" else ("alter", job_id)
+                for notice in connection.call(*call, changes)["notices"]:
+                    say(notice)
             if options.action not in (None, "hold", "requeue"):
                 _act(connection, options, job_id)
         except RaccoonError as error:
@@ -75,9 +77,8 @@ def _act(connection: Connection, options: argparse.Namespace, job_id: str) -> No
     if options.action in ("suspend", "resume"):
         connection.call(f"{options.action}_job", job_id)
         return
-    reason = submission.exact(options.reason)
-    further: dict[str, list[object]] = {"hold": [reason], "reject": [reason], "release": [], "requeue": [time.time()]}
-    for refusal in connection.call(options.action, [job_id], *further[options.action])["refused"]:
+    reason = [] if options.action == "release" else [submission.exact(options.reason)]
+    for refusal in connection.call(options.action, [job_id], *reason)["refused"]:
         raise RaccoonError(refusal["message"])
 
 

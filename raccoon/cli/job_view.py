@@ -24,8 +24,14 @@ def _array_row(job: Record) -> tuple[object, ...]:
     summary = ", ".join(f"{count:,} {state}" for state, count in sorted(job["tasks"].items(), reverse=True))
     indices = job["array"] if len(job["array"]) <= _LONGEST_INDICES else "..."
     return (
-        *(f"{job['id'].partition('_')[0]}_[{indices}]", job["name"], job["user"], job["queue"]),
-        *(_leading_state(job["tasks"]), job["processors"], "", format_duration(job["wall_seconds"]), summary),
+        *(job["id"].partition("_")[0], job["name"], job["user"], job["queue"]),
+        *(
+            _leading_state(job["tasks"]),
+            job["processors"],
+            "",
+            format_duration(job["wall_seconds"]),
+            f"array {indices}: {summary}",
+        ),
     )
 
 
@@ -60,7 +66,10 @@ def print_detail(job: Record) -> None:
             ("Exit status", job["exit_code"]),
             ("Signal", job["signal"]),
             ("User", f"{job['user']} (group {job['group']})"),
-            ("Queue", job["queue"]),
+            (
+                "Queue",
+                job["queue"] + (f" (moved from {asked})" if (asked := job["requested_queue"]) != job["queue"] else ""),
+            ),
             ("Project", job["project"]),
             ("Command", job["argv"] and shlex.join(job["argv"])),
             ("Directory", job["workdir"]),

@@ -23,6 +23,11 @@ def _raise_refusals(answer: Mapping[str, Any]) -> None:
         raise RaccoonError("\n".join(entry["message"] for entry in refused), Fault(refused[0]["code"]))
 
 
+def _warn(answer: Mapping[str, Any]) -> None:
+    for notice in answer["notices"]:
+        warnings.warn(notice, stacklevel=3)
+
+
 class Client:
     """A connection to one instance, for one thread at a time. Every refusal is a `RaccoonError`."""
 
@@ -51,8 +56,7 @@ class Client:
         directory and umask default to this process's. The daemon's notices are issued as warnings.
         """
         answer = self._connection.call("submit", submission.prepare(argv, environment, fields))
-        for notice in answer["notices"]:
-            warnings.warn(notice, stacklevel=2)
+        _warn(answer)
         return str(answer["id"])
 
     def cancel(self, ids: Ids) -> None:
@@ -65,15 +69,13 @@ class Client:
     def release(self, ids: Ids) -> None:
         _raise_refusals(self._connection.call("release", _id_list(ids)))
 
-    def requeue(self, ids: Ids) -> None:
-        """Run running or finished jobs again; of an array, every task that has not completed."""
-        _raise_refusals(self._connection.call("requeue", _id_list(ids), time.time()))
+    def requeue(self, job_id: str | int, **fields: Any) -> None:
+        """Run a job again, with any changes; of an array, every task that has not completed."""
+        _warn(self._connection.call("requeue", str(job_id), time.time(), submission.prepare_changes(fields)))
 
     def alter(self, job_id: str | int, **fields: Any) -> None:
         """Change a waiting job, with the fields of `submit` that say what it needs."""
-        changes = submission.exact_fields(submission.resolve_paths(fields))
-        for notice in self._connection.call("alter", str(job_id), changes)["notices"]:
-            warnings.warn(notice, stacklevel=2)
+        _warn(self._connection.call("alter", str(job_id), submission.prepare_changes(fields)))
 
     def job(self, job_id: str | int) -> dict[str, Any]:
         """One job in detail, finished or not."""

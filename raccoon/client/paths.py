@@ -22,6 +22,24 @@ def missing_paths(fields: Mapping[str, Any], search_path: str) -> Iterator[str]:
         yield from dict.fromkeys(filter(None, problems))
 
 
+def missing_step_program(fields: Mapping[str, Any], search_path: str) -> list[str]:
+    """What bpsh is to run, if it is not here. Its first word may be a list of nodes, so either of two may be it."""
+    name, *words = fields["argv"][:3] or [""]
+    if os.path.basename(name) != "bpsh" or not words or words[0].startswith("-"):
+        return []
+    problems = [list(_program_problems(word, fields["workdir"], search_path)) for word in words]
+    return problems[-1 if words[0][:1].isdigit() else 0] if all(problems) else []
+
+
+def missing_new_folders(changes: Mapping[str, Any]) -> Iterator[str]:
+    """For an altered job, whose other paths and whose user may not be this process's."""
+    folders = [changes.get("workdir"), changes.get("output_folder")]
+    folders += [os.path.dirname(path) for key in ("stdout", "stderr") if os.path.isabs(path := changes.get(key, ""))]
+    for folder in filter(None, folders):
+        if not has_placeholder(folder) and _folder_problem(folder, os.F_OK) in ("does not exist", "is not a folder"):
+            yield f"there is no folder {folder}"
+
+
 def _folder_problem(path: str, access: int) -> str | None:
     try:
         os.stat(os.path.join(path, "."))

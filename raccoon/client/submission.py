@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from raccoon.client.paths import missing_paths
+from raccoon.client import paths
 from raccoon.model.errors import RaccoonError
 from raccoon.model.text import from_bytes
 
@@ -64,15 +64,24 @@ def prepare(argv: Sequence[Word], environment: Mapping[str, str] | None, fields:
     variables = own_environment() if environment is None else environment
     job = resolve_paths({**fields, "workdir": fields.get("workdir") or current_folder()})
     job["argv"] = [os.fsdecode(word) for word in argv]
-    missing = list(missing_paths(job, variables.get("PATH", os.defpath)))
+    search_path = variables.get("PATH", os.defpath)
     return {
         "umask": _umask(),
         "token": os.urandom(16).hex(),
         **exact_fields(job),
         "argv": [exact(word) for word in argv],
         "environment": [exact(f"{name}={value}") for name, value in variables.items()],
-        "missing": [exact(sentence) for sentence in missing],
+        "missing": [exact(sentence) for sentence in paths.missing_paths(job, search_path)],
+        "missing_on_master": [exact(sentence) for sentence in paths.missing_step_program(job, search_path)],
     }
+
+
+def prepare_changes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The struct for the `alter` and `requeue` methods."""
+    changes = resolve_paths(fields)
+    if missing := list(paths.missing_new_folders(changes)):
+        raise RaccoonError("\n".join(missing))
+    return exact_fields(changes)
 
 
 def _umask() -> int:

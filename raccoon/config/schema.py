@@ -5,14 +5,14 @@ from pydantic import Field, PositiveInt
 from raccoon.config.mail import Mail
 from raccoon.config.monitor import MonitorKeys
 from raccoon.config.nodes import NodeKeys
-from raccoon.config.queues import QueueKeys
+from raccoon.config.policy import PolicyKeys
 from raccoon.config.scheduling import SchedulingKeys
 from raccoon.config.values import Seconds, Word
 from raccoon.config.web import Web
 from raccoon.config.wiki import Wiki
 
 
-class Settings(MonitorKeys, SchedulingKeys, QueueKeys, NodeKeys):
+class Settings(MonitorKeys, PolicyKeys, SchedulingKeys, NodeKeys):
     cluster: Word = "raccoon"
     """The cluster's name, in Ganglia and in mail."""
     administrators: tuple[str, ...] = ()

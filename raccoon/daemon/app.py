@@ -12,11 +12,12 @@ from twisted.logger import STDLibLogObserver, globalLogBeginner
 
 from raccoon import __version__
 from raccoon.config.loading import load_settings
-from raccoon.daemon import accounting, api, arrays, history, mail, maui, monitor, reconcile, scheduling, site, web
+from raccoon.daemon import accounting, api, arrays, history, mail, maui, monitor, reconcile, scheduling, web
 from raccoon.daemon.core import Core
 from raccoon.daemon.health import Health
 from raccoon.daemon.nodes import feature as nodes
 from raccoon.daemon.nodes import resumption
+from raccoon.daemon.site import feature as site
 from raccoon.instance import Instance
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.text import printable
@@ -58,9 +59,9 @@ def _install_features(core: Core, health: Health) -> None:
     reconcile.install(core)
     nodes.install(core)
     arrays.install(core)
-    site.install(core)
     watched = monitor.install(core)
     gate = scheduling.install(core)
+    site.install(core, gate)
     resumption.install(core, gate)
     maui.install(core, gate)
     mail.install(core)

@@ -13,6 +13,7 @@ from raccoon.daemon.rules import Rules
 from raccoon.daemon.worker import Worker
 from raccoon.instance import Instance
 from raccoon.launch.spool import Spool
+from raccoon.policy.engine import SitePolicy
 from raccoon.store import database
 
 
@@ -31,6 +32,7 @@ class Core:
         self.ledger = Ledger(database.open_for_writing(instance.database))
         self.inventory = Inventory(self.ledger.db, settings)
         self.rules = Rules()
+        self.policy = SitePolicy(self.rules)
         self.on_reload: list[Callable[[], None]] = []
 
         # The xmlrpc thread's.

@@ -1,6 +1,6 @@
 """Going on with a future's result on another thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -21,4 +21,21 @@ def then(source: Future[T], worker: Worker, function: Callable[[T], R]) -> Futur
             target.set_exception(error)
 
     source.add_done_callback(lambda _: worker.post(finish))
+    return target
+
+
+def gather(sources: Sequence[Future[T]]) -> Future[list[T]]:
+    """The future of all their results, or of the first exception among them."""
+    target: Future[list[T]] = Future()
+
+    def follow(position: int) -> None:
+        if position < len(sources):
+            sources[position].add_done_callback(lambda _: follow(position + 1))
+            return
+        try:
+            target.set_result([source.result() for source in sources])
+        except Exception as error:
+            target.set_exception(error)
+
+    follow(0)
     return target

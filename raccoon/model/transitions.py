@@ -77,7 +77,9 @@ def stop(job: Job, outcome: State, reason: str, now: float) -> Job:
     """End a waiting job, or order an active one to stop. An outcome of queued or held runs it again."""
     _require(job, WAITING | ACTIVE, "stop")
     if job.state in WAITING:
-        return job if outcome in WAITING else job._replace(state=outcome, hold="", reason=reason, ended_at=now)
+        # An administrator's hold outlasts the job, or cancelling and requeueing would get round it.
+        holder = job.hold if job.hold == "admin" else ""
+        return job if outcome in WAITING else job._replace(state=outcome, hold=holder, reason=reason, ended_at=now)
     # The first order stands, except that ending a job for good overrules running it again.
     if job.outcome is None or (job.outcome in WAITING and outcome is State.CANCELLED):
         return job._replace(outcome=outcome, reason=reason)

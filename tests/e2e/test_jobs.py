@@ -185,6 +185,14 @@ def test_a_bad_request_is_refused_with_its_cause(cluster, words, status, message
     assert cluster.client.jobs() == []
 
 
+@pytest.mark.parametrize(
+    ("words", "warns"), [("absent x", True), ("0 absent", True), ("n0 true", False), ("true", False)]
+)
+def test_a_program_for_bpsh_that_is_not_on_the_master_is_a_warning(cluster, words, warns):
+    result = cluster.run("cmsubmit", "--dry-run", "-p1", "-t1", "bpsh", *words.split())
+    assert ("'absent' is not on your PATH; it may be there on the nodes" in result.stderr) == warns
+
+
 def test_a_dry_run_submits_nothing(cluster):
     assert re.search(r"Time limit +2h30m", cluster.run("cmsubmit", "--dry-run", "-p2", "-t150", "true").stdout)
     assert cluster.client.jobs() == []

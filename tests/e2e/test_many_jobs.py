@@ -26,7 +26,7 @@ def test_an_array_keeps_to_its_cap_and_takes_one_line(cluster):
     cluster.run("cmcancel", f"{array}_6")
     cluster.shell("true", "--wait")
     (line,) = cluster.run("cmstat").stdout.splitlines()[1:]
-    assert re.fullmatch(rf"{array}_\[1-6%2\] .* running .* 2 running, 3 queued, 1 cancelled", line)
+    assert re.fullmatch(rf"{array} .* running .* array 1-6%2: 2 running, 3 queued, 1 cancelled", line)
     assert len(cluster.run("cmstat", array).stdout.splitlines()) == 7
     (cluster.work / "go").touch()
     cluster.run("cmstat", "--wait", array, status=1)
@@ -135,6 +135,25 @@ def test_a_running_job_is_requeued(cluster):
     cluster.run("cmalter", "--requeue", job_id)
     assert cluster.output(job_id) == "run\nrun\n"
     assert process_state(pid) is None
+
+
+def test_a_job_that_ran_out_of_time_runs_again_with_more(cluster):
+    job_id = cluster.shell("[ -e mended ] || sleep 600", "--wait", time="1s", status=128 + 15)
+    (cluster.work / "mended").touch()
+    assert "9 processors" in cluster.run("cmalter", job_id, "--requeue", "-p", "9", status=1).stderr
+    assert "no folder" in cluster.run("cmalter", job_id, "--requeue", "-w", "nowhere", status=1).stderr
+    assert cluster.job(job_id)["state"] == "timeout"
+    cluster.run("cmalter", job_id, "--requeue", "-t", "1h")
+    job = cluster.ended(job_id)
+    assert (job["state"], job["wall_seconds"], job["attempt"]) == ("completed", 3600, 2)
+
+
+def test_a_job_that_is_still_being_cancelled_is_not_silently_left_so(site):
+    site.up(settings="kill_grace: 10m")
+    job_id = site.shell("trap '' TERM; echo $$ > pid; sleep 600")
+    site.line("pid")
+    site.run("cmcancel", job_id)
+    assert "is still ending" in site.run("cmalter", "--requeue", job_id, status=1).stderr
 
 
 def test_a_suspended_job_stops_frees_its_processors_and_goes_on(cluster):

@@ -114,6 +114,16 @@ def test_an_administrators_hold_is_not_the_owners_to_lift(machine):
     assert machine.site.ended(job_id)["state"] == "completed"
 
 
+@pytest.mark.parametrize("action", ["--hold", "--reject"])
+def test_requeueing_does_not_get_round_an_administrator(machine, action):
+    job_id = machine.shell("ann", "true", "--hold")
+    machine.run("ops", "cmalter", action, "--reason", "no", job_id)
+    machine.run("ann", "cmcancel", job_id)
+    assert "only an administrator" in machine.run("ann", "cmalter", "--requeue", job_id, status=1).stderr
+    machine.run("ops", "cmalter", "--requeue", job_id)
+    assert machine.site.ended(job_id)["state"] == "completed"
+
+
 def test_only_an_administrator_extends_a_running_job(machine):
     job_id = machine.shell("ann", "sleep 600")
     machine.site.reaches(job_id, "running")

@@ -1,6 +1,7 @@
 """The XML-RPC socket, and the methods about jobs."""
 
-from raccoon.daemon.api import admin, alter, cancel, server, status, submit, suspend, wait
+from raccoon.daemon.api import admin, alter, cancel, holds, server, status, submit, suspend, wait
+from raccoon.daemon.api.job_cap import JobCap
 from raccoon.daemon.core import Core
 from raccoon.daemon.dependencies import Dependencies
 from raccoon.daemon.health import Health
@@ -8,10 +9,10 @@ from raccoon.daemon.scheduling.gate import Gate
 
 
 def install(core: Core, gate: Gate, health: Health) -> None:
-    dependencies = Dependencies(core)
-    submit.install(core, dependencies)
-    alter.install(core, dependencies)
+    dependencies, cap = Dependencies(core), JobCap(core)
+    submit.install(core, dependencies, cap)
+    alter.install(core, dependencies, cap)
     suspend.install(core, gate)
-    for subject in (cancel, status, wait, admin):
+    for subject in (cancel, holds, status, wait, admin):
         subject.install(core)
     server.listen(core, health)

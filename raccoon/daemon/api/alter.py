@@ -1,15 +1,18 @@
-"""The methods that hold, release, requeue and change jobs."""
+"""The methods that change a job's request, or run it again. Both go through the submit filter, as a new job does."""
 
+import functools
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from raccoon.daemon.api.admission import Admission, admit
-from raccoon.daemon.api.batch import JobIds, change_each
-from raccoon.daemon.api.fields import JobId, Name, RequestFields
+from raccoon.daemon.api.admission import admit, faults_of
+from raccoon.daemon.api.batch import waiting_among
+from raccoon.daemon.api.fields import JobId, RequestFields
+from raccoon.daemon.api.job_cap import JobCap
 from raccoon.daemon.core import Core
 from raccoon.daemon.dependencies import Dependencies
-from raccoon.daemon.futures import then
-from raccoon.daemon.ledger import Change, unknown_job
+from raccoon.daemon.futures import gather, then
+from raccoon.daemon.ledger import unknown_job
 from raccoon.daemon.methods import Caller
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
@@ -17,115 +20,122 @@ from raccoon.model.job import Job, parse_id
 from raccoon.model.request import JobRequest
 from raccoon.model.states import ACTIVE, FINAL, WAITING, State
 from raccoon.model.units import format_duration
+from raccoon.policy.admission import Admission
 from raccoon.store import jobs as stored_jobs
 
-Answer = Future[dict[str, Any]]
+_MOST_DISTINCT_REQUESTS = 20
+_NO_CHANGES = RequestFields()
+
+Answer = dict[str, Any]
+Admitted = dict[JobRequest, Admission]  # by the request that it replaces
 
 
-def _waiting(jobs: list[Job], job_id: str, verb: str) -> list[Job]:
-    """Of an array, the tasks that still wait."""
-    if waiting := [job for job in jobs if job.state in WAITING]:
-        return waiting
-    cause = f"its state is {jobs[0].state}" if len(jobs) == 1 else "none of its tasks is waiting"
-    raise RaccoonError(f"cannot {verb} job {job_id}: {cause}", Fault.WRONG_STATE)
+def _to_requeue(caller: Caller, jobs: list[Job], asked_at: float, has_changes: bool) -> list[Job]:
+    if jobs[0].request.interactive:
+        raise RaccoonError(f"cannot requeue job {jobs[0].id}: it is interactive", Fault.WRONG_STATE)
+    chosen = []
+    for job in jobs:
+        # Of an array, the tasks that completed have no need to run again.
+        if (job.started_at or 0) > asked_at or (job.state is State.COMPLETED and len(jobs) > 1):
+            continue
+        if job.state in FINAL and job.hold == "admin":
+            caller.require_admin(f"requeue job {job.id}, which an administrator held or rejected")
+        if job.outcome in FINAL:
+            raise RaccoonError(f"job {job.id} is still ending; requeue it once it has ended", Fault.WRONG_STATE)
+        if job.state in ACTIVE and has_changes:
+            raise RaccoonError(f"job {job.id} is running; cancel it, then requeue it with changes", Fault.WRONG_STATE)
+        chosen.append(job)
+    return chosen
 
 
 class Alterations:
-    def __init__(self, core: Core, dependencies: Dependencies) -> None:
-        self._core, self._dependencies = core, dependencies
+    def __init__(self, core: Core, dependencies: Dependencies, cap: JobCap) -> None:
+        self._core, self._dependencies, self._cap = core, dependencies, cap
 
-    def hold(self, caller: Caller, ids: JobIds, reason: Name = "") -> Answer:
-        def act(change: Change, job_id: str, jobs: list[Job]) -> None:
-            holder = "user" if jobs[0].owner.uid == caller.uid else "admin"
-            why = f"held by {caller.user}" + (f": {reason}" if reason else "")
-            for job in _waiting(jobs, job_id, "hold"):
-                change.put(transitions.hold(job, holder, why), "held")
-
-        return self._core.wiki.call(change_each, self._core.ledger, caller, ids, "hold", act)
-
-    def release(self, caller: Caller, ids: JobIds) -> Answer:
-        def act(change: Change, job_id: str, jobs: list[Job]) -> None:
-            held = [job for job in jobs if job.state is State.HELD]
-            for job in held:
-                if job.hold == "admin":
-                    caller.require_admin(f"release job {job.id} ({job.reason})")
-            # A job that has started is no fault: it may be this very call that released it, before a restart.
-            for job in held:
-                change.put(transitions.release(job), "released", f"by {caller.user}")
-
-        return self._core.wiki.call(change_each, self._core.ledger, caller, ids, "release", act)
-
-    def reject(self, caller: Caller, ids: JobIds, reason: Name) -> Answer:
-        caller.require_admin("reject a job")
-
-        def act(change: Change, job_id: str, jobs: list[Job]) -> None:
-            why = f"rejected by {caller.user}: {reason}"
-            for job in _waiting(jobs, job_id, "reject"):
-                change.put(transitions.stop(job, State.CANCELLED, why, change.now), "rejected")
-
-        return self._core.wiki.call(change_each, self._core.ledger, caller, ids, "reject", act)
-
-    def requeue(self, caller: Caller, ids: JobIds, asked_at: float) -> Answer:
-        """Runs that started after `asked_at` are left alone, which makes the call safe to repeat."""
-
-        def act(change: Change, job_id: str, jobs: list[Job]) -> None:
-            if jobs[0].request.interactive:
-                raise RaccoonError(f"cannot requeue job {job_id}: it is interactive", Fault.WRONG_STATE)
-            why = f"requeued by {caller.user}"
-            for job in jobs:
-                if (job.started_at or 0) > asked_at:
-                    continue
-                if job.state in ACTIVE:
-                    change.put(transitions.stop(job, State.QUEUED, why, change.now), "stopping")
-                # Of an array, the tasks that completed have no need to run again.
-                elif job.state in FINAL and (len(jobs) == 1 or job.state is not State.COMPLETED):
-                    change.put(transitions.rerun(job, why))
-
-        return self._core.wiki.call(change_each, self._core.ledger, caller, ids, "requeue", act)
-
-    def alter(self, caller: Caller, job_id: JobId, changes: RequestFields) -> Answer:
+    def alter(self, caller: Caller, job_id: JobId, changes: RequestFields) -> Future[Answer]:
         """Change a waiting job, or the waiting tasks of an array; or the time limit of a running job."""
-        jobs = list(stored_jobs.named(self._core.reader, *parse_id(job_id)))
-        if not jobs:
-            raise unknown_job(job_id)
-        caller.require_owner(jobs[0], "alter")
+        jobs = self._read(caller, job_id, "alter")
         if changes.model_fields_set == {"wall_seconds"} and all(job.state not in WAITING for job in jobs):
             return self._core.wiki.call(self._set_limit, caller, job_id, changes.wall_seconds)
-        jobs = _waiting(jobs, job_id, "alter")
-        before = jobs[0].request
-        if any(job.request != before for job in jobs):
-            raise RaccoonError(f"the tasks of {job_id} were altered singly, and differ; alter them singly again")
+        choose = functools.partial(waiting_among, job_id=job_id, verb="alter")
+        return self._change(caller, job_id, jobs, choose, changes)
+
+    def requeue(
+        self, caller: Caller, job_id: JobId, asked_at: float, changes: RequestFields = _NO_CHANGES
+    ) -> Future[Answer]:
+        """Runs that started after `asked_at` are left alone, which makes the call safe to repeat."""
+        choose = functools.partial(_to_requeue, caller, asked_at=asked_at, has_changes=bool(changes.model_fields_set))
+        return self._change(caller, job_id, self._read(caller, job_id, "requeue"), choose, changes)
+
+    def _read(self, caller: Caller, job_id: str, verb: str) -> list[Job]:
+        first = next(stored_jobs.named(self._core.reader, *parse_id(job_id)), None)
+        if first is None:
+            raise unknown_job(job_id)
+        caller.require_owner(first, verb)
+        return list(stored_jobs.named(self._core.reader, *parse_id(job_id)))
+
+    def _change(
+        self,
+        caller: Caller,
+        job_id: str,
+        jobs: list[Job],
+        choose: Callable[[list[Job]], list[Job]],
+        changes: RequestFields,
+    ) -> Future[Answer]:
+        requests = list(dict.fromkeys(job.request for job in choose(jobs)))
+        if len(requests) > _MOST_DISTINCT_REQUESTS:
+            raise RaccoonError(f"too many tasks of {job_id} were altered singly; name them singly", Fault.OVER_LIMIT)
+        if "name" in changes.model_fields_set and not changes.name:
+            raise RaccoonError("a job's name cannot be empty")
         # A new node specification brings its own number of processors.
         resized = "nodespec" in changes.model_fields_set and "processors" not in changes.model_fields_set
-        wanted = changes.applied_to(before._replace(processors=0) if resized else before)
-        admission = admit(self._core, jobs[0].owner, wanted)
-        return then(admission, self._core.wiki, lambda admitted: self._commit(caller, job_id, before, admitted))
+        wanted = (changes.applied_to(old._replace(processors=0) if resized else old) for old in requests)
 
-    def _commit(self, caller: Caller, job_id: str, before: JobRequest, admitted: Admission) -> dict[str, Any]:
-        core, request = self._core, admitted.request
-        jobs = _waiting(core.ledger.find(job_id), job_id, "alter")
-        if any(job.request != before for job in jobs):
-            raise RaccoonError(f"job {job_id} was changed meanwhile; look at it, and try again", Fault.WRONG_STATE)
-        owner = jobs[0].owner
-        faults = [*admitted.faults, *(fault for check in core.rules.request_checks for fault in check(owner, request))]
-        if faults:
+        def commit(admissions: list[Admission]) -> Answer:
+            # Chosen again, since they may have started or ended while the filter ran.
+            chosen = choose(self._core.ledger.find(job_id))
+            return self._commit(caller, chosen, dict(zip(requests, admissions, strict=True)))
+
+        return then(gather([admit(self._core, jobs[0].owner, new) for new in wanted]), self._core.wiki, commit)
+
+    def _commit(self, caller: Caller, jobs: list[Job], admitted: Admitted) -> Answer:
+        alike: dict[JobRequest, list[Job]] = {}
+        for job in jobs:
+            alike.setdefault(job.request, []).append(job)
+        if not alike.keys() <= admitted.keys():
+            raise RaccoonError(f"job {jobs[0].id} was changed meanwhile; look at it, and try again", Fault.WRONG_STATE)
+        checked = {old: self._check(group, admitted[old]) for old, group in alike.items()}
+        why = f"requeued by {caller.user}"
+        with self._core.ledger.change() as change:
+            for old, new in checked.items():
+                changed = ", ".join(key for key in JobRequest._fields if getattr(old, key) != getattr(new, key))
+                for job in alike[old]:
+                    if job.state in ACTIVE:
+                        change.put(transitions.stop(job, State.QUEUED, why, change.now), "stopping")
+                        continue
+                    if job.state in FINAL:
+                        change.put(job := transitions.rerun(job, why))
+                    if new.dependencies != old.dependencies:
+                        job = job._replace(awaits_dependencies=bool(new.dependencies))
+                    change.put(job._replace(request=new), "altered", f"{changed}, by {caller.user}")
+        return {"notices": list(dict.fromkeys(notice for old in alike for notice in admitted[old].notices))}
+
+    def _check(self, jobs: list[Job], admitted: Admission) -> JobRequest:
+        owner, old, new = jobs[0].owner, jobs[0].request, admitted.request
+        self._cap.require_room(owner, sum(job.state in FINAL for job in jobs))
+        if faults := faults_of(self._core, owner, admitted, jobs):
             raise RaccoonError("\n".join(faults))
         # A singleton's name says which jobs it waits for.
-        if request.dependencies != before.dependencies or (jobs[0].awaits_dependencies and request.name != before.name):
-            request = request._replace(dependencies=self._dependencies.resolve(owner, request, jobs))
-            jobs = [job._replace(awaits_dependencies=bool(request.dependencies)) for job in jobs]
-        changed = ", ".join(
-            key for key, old, new in zip(JobRequest._fields, before, request, strict=True) if old != new
-        )
-        with core.ledger.change() as change:
-            for job in jobs:
-                change.put(job._replace(request=request), "altered", f"{changed}, by {caller.user}")
-        return {"notices": admitted.notices}
+        if new.dependencies != old.dependencies or (jobs[0].awaits_dependencies and new.name != old.name):
+            return new._replace(dependencies=self._dependencies.resolve(owner, new, jobs))
+        return new
 
-    def _set_limit(self, caller: Caller, job_id: str, wall_seconds: int) -> dict[str, Any]:
+    def _set_limit(self, caller: Caller, job_id: str, wall_seconds: int) -> Answer:
         jobs = [job for job in self._core.ledger.find(job_id) if job.state in ACTIVE - {State.CLEANUP}]
         if not jobs:
-            raise RaccoonError(f"cannot alter job {job_id}: it has ended", Fault.WRONG_STATE)
+            raise RaccoonError(
+                f"cannot alter job {job_id}: it has ended; add --requeue to run it again", Fault.WRONG_STATE
+            )
         if not wall_seconds:
             raise RaccoonError("a time limit must be above zero")
         if any(wall_seconds > job.request.wall_seconds for job in jobs):
@@ -137,10 +147,7 @@ class Alterations:
         return {"notices": []}
 
 
-def install(core: Core, dependencies: Dependencies) -> None:
-    alterations = Alterations(core, dependencies)
-    core.methods.add("hold", alterations.hold)
-    core.methods.add("release", alterations.release)
-    core.methods.add("reject", alterations.reject)
-    core.methods.add("requeue", alterations.requeue)
+def install(core: Core, dependencies: Dependencies, cap: JobCap) -> None:
+    alterations = Alterations(core, dependencies, cap)
     core.methods.add("alter", alterations.alter)
+    core.methods.add("requeue", alterations.requeue)

@@ -8,8 +8,9 @@ from pydantic import Field
 from raccoon.daemon.api.fields import JobId
 from raccoon.daemon.ledger import Change, Ledger
 from raccoon.daemon.methods import Caller
-from raccoon.model.errors import RaccoonError
+from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job
+from raccoon.model.states import WAITING
 
 MAX_IDS = 10_000
 JobIds = Annotated[tuple[JobId, ...], Field(max_length=MAX_IDS)]
@@ -30,3 +31,11 @@ def change_each(
             else:
                 done.append(job_id)
     return {"done": done, "refused": refused}
+
+
+def waiting_among(jobs: list[Job], job_id: str, verb: str) -> list[Job]:
+    """Of an array, the tasks that still wait."""
+    if waiting := [job for job in jobs if job.state in WAITING]:
+        return waiting
+    cause = f"its state is {jobs[0].state}" if len(jobs) == 1 else "none of its tasks is waiting"
+    raise RaccoonError(f"cannot {verb} job {job_id}: {cause}", Fault.WRONG_STATE)

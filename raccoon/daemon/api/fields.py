@@ -136,3 +136,4 @@ class SubmitFields(RequestFields):
     token: Annotated[str, StringConstraints(min_length=1, max_length=128)] | None = None
     # The daemon never touches users' file systems, so the client says what it could not find there.
     missing: tuple[Word, ...] = ()
+    missing_on_master: tuple[Word, ...] = ()

@@ -3,33 +3,30 @@
 import grp
 import os
 import sqlite3
-from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from raccoon.daemon.api.admission import Admission, admit
+from raccoon.daemon.api.admission import admit, faults_of
 from raccoon.daemon.api.fields import SubmitFields
+from raccoon.daemon.api.job_cap import JobCap
 from raccoon.daemon.api.records import describe_fully
 from raccoon.daemon.core import Core
 from raccoon.daemon.dependencies import Dependencies
 from raccoon.daemon.futures import then
-from raccoon.daemon.ledger import Update
 from raccoon.daemon.methods import Caller
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import NO_TASK, Job, Owner, format_id
 from raccoon.model.request import JobRequest, Payload
-from raccoon.model.states import FINAL
 from raccoon.model.text import to_bytes
+from raccoon.policy.admission import Admission
 from raccoon.store import submissions
 
 
 class Submitter:
-    def __init__(self, core: Core, dependencies: Dependencies) -> None:
-        self._core, self._dependencies = core, dependencies
-        self._live_by_uid = Counter(job.owner.uid for job in core.ledger.jobs.values())
-        core.ledger.after_commit.append(self._count)
+    def __init__(self, core: Core, dependencies: Dependencies, cap: JobCap) -> None:
+        self._core, self._dependencies, self._cap = core, dependencies, cap
 
     def submit(self, caller: Caller, job: SubmitFields) -> Future[dict[str, Any]] | dict[str, Any]:
         # Before the filter, which might by now refuse a job that it has already let in.
@@ -67,7 +64,10 @@ class Submitter:
         core, request, notices = self._core, admitted.request, list(admitted.notices)
         if earlier := self._repeat(core.ledger.db, owner.uid, fields.token):
             return earlier
-        faults = [*faults, *admitted.faults, *(f for check in core.rules.request_checks for f in check(owner, request))]
+        # Before the other checks, which may look at every task.
+        tasks = self._tasks(owner, request)
+        faults = [*faults, *faults_of(core, owner, admitted)]
+        notices += (f"{fault}; it may be there on the nodes" for fault in fields.missing_on_master)
         if self._paths_may_yet_appear(request):
             notices += (f"{fault}; the job fails unless that changes before it starts" for fault in fields.missing)
         else:
@@ -76,7 +76,6 @@ class Submitter:
             raise RaccoonError("\n".join(faults))
         if request.dependencies:
             request = request._replace(dependencies=self._dependencies.resolve(owner, request))
-        tasks = self._tasks(owner, request)
         if fields.dry_run:
             preview = describe_fully(Job("ID", 0, NO_TASK, owner, request, 0), {}, 0)
             return {"id": None, "notices": notices, "job": preview}
@@ -98,21 +97,10 @@ class Submitter:
     def _tasks(self, owner: Owner, request: JobRequest) -> Sequence[int]:
         ranges = request.array.ranges if request.array else ((0, 0, 1),)
         count = sum(len(range(first, last + 1, step)) for first, last, step in ranges)
-        limit, live = self._core.settings.max_jobs_per_user, self._live_by_uid[owner.uid]
-        if live + count > limit:
-            raise RaccoonError(
-                f"{count:,} more on top of your {live:,} unfinished jobs is over the limit of {limit:,} "
-                "(max_jobs_per_user); submit fewer, or wait for some to finish",
-                Fault.OVER_LIMIT,
-            )
+        self._cap.require_room(owner, count)
         if count == 0:
             raise RaccoonError("the array has no tasks; a range must not end before it starts")
         return sorted(set(request.array.indices())) if request.array else [NO_TASK]
-
-    def _count(self, updates: Sequence[Update]) -> None:
-        for before, after, _ in updates:
-            was_live = before is not None and before.state not in FINAL
-            self._live_by_uid[after.owner.uid] += (after.state not in FINAL) - was_live
 
 
 def _owner(caller: Caller, wanted: str) -> tuple[Owner, list[str]]:
@@ -149,5 +137,6 @@ def _payload(fields: SubmitFields) -> Payload:
     return Payload(fields.argv, environment, fields.umask, None if fields.script is None else to_bytes(fields.script))
 
 
-def install(core: Core, dependencies: Dependencies) -> None:
-    core.methods.add("submit", Submitter(core, dependencies).submit)
+def install(core: Core, dependencies: Dependencies, cap: JobCap) -> None:
+    core.methods.add("submit", Submitter(core, dependencies, cap).submit)
+    core.methods.add("resources", lambda caller: dict(core.settings.resources))
