@@ -80,7 +80,9 @@ def _iso(text: str) -> float:
         parsed = datetime.datetime.fromisoformat(text.upper())
     except ValueError:
         raise RaccoonError(f"{text[:40]!r} is not a real date and time; {_FORMS}") from None
-    return max(1.0, parsed.timestamp()) if parsed.tzinfo else local_moment(text, *parsed.timetuple()[:6])
+    if parsed.tzinfo:
+        return max(1.0, parsed.timestamp())
+    return local_moment(text, *parsed.timetuple()[:6]) + parsed.microsecond / 1e6
 
 
 def local_moment(text: str, *fields: int) -> float:

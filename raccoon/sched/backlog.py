@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection, Hashable
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 
 from raccoon.model.job import NO_TASK, Job
@@ -70,7 +70,10 @@ class Backlog:
 
 def first_jobs(cohorts: Collection[Cohort], total: int, most: int) -> tuple[list[Job], set[str]]:
     """Up to `most` jobs of each cohort, or fewer to stay near `total`; and the last one taken of each that has more."""
-    long = sorted(size for cohort in cohorts if (size := len(cohort.jobs)) > 1)
+    queues = [cohort.jobs for cohort in cohorts]
+    long = sorted([size for size in map(len, queues) if size > 1])
+    if not long or (long[-1] <= most and sum(long) + len(queues) <= total):
+        return list(chain.from_iterable(queues)), set()
     spare = total - len(cohorts) + len(long)
     for index, size in enumerate(long):
         if (even_share := spare // (len(long) - index)) < min(size, most):
@@ -79,10 +82,10 @@ def first_jobs(cohorts: Collection[Cohort], total: int, most: int) -> tuple[list
         spare -= min(size, most)
     jobs: list[Job] = []
     followed = set()
-    for cohort in cohorts:
-        if len(cohort.jobs) <= most:
-            jobs += cohort.jobs
+    for queue in queues:
+        if len(queue) <= most:
+            jobs += queue
         else:
-            jobs += islice(cohort.jobs, most)
+            jobs += islice(queue, most)
             followed.add(jobs[-1].id)
     return jobs, followed

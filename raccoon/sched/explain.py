@@ -71,7 +71,7 @@ def _cause(timeline: Timeline, job: Job, promised: Sequence[Booking], otherwise:
         )
     if cluster.place_when_idle(demand) is None:
         return _missing_nodes(timeline, demand)
-    if not timeline.place_now(demand, timeline.vacancy(job, NOW)):
+    if not timeline.place_now(demand, timeline.present()):
         return _shortage(timeline, job, demand)
     if not timeline.place_now(demand, timeline.vacancy(job, end)):
         usable = {name for piece, _ in demand for name in cluster.eligible(piece.where)}
@@ -99,7 +99,7 @@ def _missing_nodes(timeline: Timeline, demand: Demand) -> str:
 
 
 def _shortage(timeline: Timeline, job: Job, demand: Demand) -> str:
-    rooms = timeline.vacancy(job, NOW).rooms
+    rooms = timeline.present().rooms
     supply = [timeline.supply(piece, rooms) for piece, _ in demand]
     piece, count = demand[0]
     if piece.packs:

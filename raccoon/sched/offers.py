@@ -9,7 +9,7 @@ from raccoon.sched.backlog import Backlog, Cohort, first_jobs
 from raccoon.sched.demand import Demand
 from raccoon.sched.order import fifo
 from raccoon.sched.planner import FOR_NODES_UP
-from raccoon.sched.profile import NOW
+from raccoon.sched.profile import GPUS, NOW
 from raccoon.sched.search import earliest
 from raccoon.sched.timeline import Booking, Timeline
 
@@ -52,7 +52,7 @@ def _cut(jobs: list[Job], heads: set[str], limit: int, timeline: Timeline) -> li
         return jobs
 
     def rank(job: Job) -> tuple[bool, bool]:
-        return job.id not in heads, job.request.processors > timeline.vacancy(job, NOW).unused
+        return job.id not in heads, job.request.processors > timeline.present().unused
 
     sure = limit // 2
     kept = {job.id for job in sorted(jobs[sure:], key=rank)[: limit - sure]}
@@ -92,16 +92,21 @@ class Offers:
             if free := timeline.place_now(demand, timeline.vacancy(job, wanted.end)):
                 timeline.book(wanted._replace(shares=free))
                 return Offer("", _task_nodes(free))
-            if any(piece.gpus for piece, _ in demand):
-                return Offer("waits for nodes with free GPUs")
-        if timeline.work < _MAX_SEARCH_WORK and (booking := earliest(timeline, job, demand, quotas)):
-            shares = booking.shares
-            if wanted.start == NOW or job.request.reserve:
-                timeline.book(booking)
+        booking = earliest(timeline, job, demand, quotas) if timeline.work < _MAX_SEARCH_WORK else None
+        shares = booking.shares if booking else shares
         # The other scheduler starts the job as soon as these nodes are free, which may be at any moment.
         for closure in timeline.closures_against(job, wanted.start, wanted.end):
             if any(share.node in closure.nodes for share in shares):
                 return Offer(f"waits, because it would run into {closure.label}")
+        if wanted.start == NOW and any(share.gpus for share in shares):
+            # Only while the GPUs are taken, so that the other scheduler can reserve processors for the job.
+            if booking is None or any(
+                timeline.profiles[s.node].room(NOW, booking.end)[GPUS] < len(s.gpus) for s in shares
+            ):
+                return Offer("waits for nodes with free GPUs")
+            timeline.keep_gpus(shares, booking.start)
+        if booking and (wanted.start == NOW or job.request.reserve):
+            timeline.book(booking)
         return Offer("", _task_nodes(shares))
 
 

@@ -7,7 +7,7 @@ from operator import attrgetter
 from raccoon.model.job import Job
 
 # How far a job falls back in line for each factor of e by which it is expected to run longer.
-_SETBACK_SECONDS = 12 * 3600
+_SETBACK_SECONDS = 18 * 3600
 _SHORTEST_SECONDS = 10
 _LONGEST_SECONDS = 4 * 3600
 

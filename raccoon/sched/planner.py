@@ -35,6 +35,7 @@ FOR_PROCESSORS = "waits for free processors"
 FOR_RESERVATION = "waits, because it would run into a reservation"
 FOR_NODES_UP = "waits for nodes that are down, drained or unavailable"
 FOR_SUITABLE_NODES = "waits for suitable nodes to be free"
+FOR_DISPLACED = "waits for the jobs that it displaces to stop"
 FOR_TURN = "waits for the jobs ahead of it"
 
 
@@ -50,6 +51,7 @@ class Snapshot(NamedTuple):
     policy: Policy = Policy()
     order: Order = fifo
     promised: Sequence[Booking] = ()  # the reservations of the pass before
+    displacing: Collection[str] = ()  # jobs for which others have been stopped
     followed: Collection[str] = ()  # jobs with equal ones behind them that `waiting` leaves out
 
 
@@ -89,6 +91,9 @@ def in_order(snapshot: Snapshot, now: float) -> list[Job]:
     # A site's priorities overrule promises.
     if site_order is None and (firm := {one.job.id for one in snapshot.promised if _is_firm(one, now)} - first.keys()):
         first |= {job.id: (ready_at(job) + _PATIENCE_SECONDS, job) for job in snapshot.waiting if job.id in firm}
+    if snapshot.displacing:
+        # Otherwise a requeued job that ranks higher would take its place back, and be displaced again without end.
+        first |= {job.id: (NOW, job) for job in snapshot.waiting if job.id in snapshot.displacing}
     rest = [job for job in snapshot.waiting if job.id not in first and job.request.begin_at <= now]
     ahead = [job for _, job in sorted(first.values(), key=lambda entry: entry[0])]
     return [*ahead, *(site_order or snapshot.order)(rest, now)]
@@ -241,6 +246,8 @@ class _Pass:
         """As `_judge`, or None if displacing jobs would not help."""
         timeline = self._timeline
         victims = preemption.candidates(timeline, job, self._resumptions)
+        if not any(victim.how for victim in victims) and job.id not in self._snapshot.displacing:
+            return None
         if (found := preemption.make_way(timeline, job, demand, victims)) is None:
             return None
         shares, victims = found
@@ -259,11 +266,10 @@ class _Pass:
         if booking := earliest(timeline, job, demand, quotas):
             timeline.book(booking, quotas)
             self._reservations[job.id] = booking
-        return "waits for the jobs that it displaces to stop"
+        return FOR_DISPLACED
 
     def _shortage(self, job: Job, too_few: bool) -> str:
         """A cause that is cheap to find. `explain` finds the exact one."""
         if not too_few:
             return FOR_SUITABLE_NODES
-        idle = self._timeline.vacancy(job, NOW).unused
-        return FOR_PROCESSORS if job.request.processors > idle else FOR_RESERVATION
+        return FOR_PROCESSORS if job.request.processors > self._timeline.present().unused else FOR_RESERVATION

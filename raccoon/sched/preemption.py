@@ -38,7 +38,7 @@ def candidates(timeline: Timeline, job: Job, resumptions: Mapping[str, Booking])
             running.append(Victim(Booking(other, NOW, cluster.end_of(other), other.shares), how))
     paused = [Victim(booking, "suspend") for booking in resumptions.values() if rule(job, booking.job)]
     running.sort(key=lambda victim: (victim.booking.job.started_at, victim.booking.job.number), reverse=True)
-    return leaving + paused + running if paused or running else []
+    return leaving + paused + running
 
 
 def make_way(

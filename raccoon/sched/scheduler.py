@@ -14,7 +14,7 @@ from raccoon.model.states import ACTIVE, FINAL, State
 from raccoon.sched.backlog import Backlog, Cohort, first_jobs
 from raccoon.sched.cluster import Cluster
 from raccoon.sched.order import Balanced, fifo
-from raccoon.sched.planner import MAX_STARTS, Decisions, Policy, Snapshot, plan
+from raccoon.sched.planner import FOR_DISPLACED, MAX_STARTS, Decisions, Policy, Snapshot, plan
 from raccoon.sched.profile import NEVER
 from raccoon.sched.timeline import Booking
 
@@ -28,6 +28,7 @@ class Scheduler:
         self.backlog = Backlog()
         self._balanced = Balanced()
         self.promised: list[Booking] = []
+        self._displacing: set[str] = set()
         self._front: list[Cohort] = []
         self._new: dict[Cohort, None] = {}
         self._unjudged: list[Cohort] = []
@@ -86,7 +87,7 @@ class Scheduler:
         """One pass. The caller carries it out, and tells `update` of each job that changes."""
         cohorts = self._next_cohorts(now)
         waiting, followed = first_jobs(cohorts, DEPTH, MAX_STARTS)
-        decisions = plan(Snapshot(self.cluster, waiting, self.policy, self.order, self.promised, followed), now)
+        decisions = plan(self._snapshot(waiting, followed), now)
         self._remember(decisions, followed)
         return decisions
 
@@ -94,7 +95,10 @@ class Scheduler:
         """The best jobs, and as many others as make up `depth`, for a look ahead that decides nothing."""
         others = itertools.islice((one for one in self.backlog.cohorts.values() if one.begin_at <= now), depth)
         waiting, _ = first_jobs(self._with_front(others), depth, depth)
-        return Snapshot(self.cluster, waiting, self.policy, self.order, self.promised)
+        return self._snapshot(waiting, set())
+
+    def _snapshot(self, waiting: list[Job], followed: set[str]) -> Snapshot:
+        return Snapshot(self.cluster, waiting, self.policy, self.order, self.promised, self._displacing, followed)
 
     def _next_cohorts(self, now: float) -> list[Cohort]:
         while self._deferred and self._deferred[0][0] <= now:
@@ -130,6 +134,9 @@ class Scheduler:
         ):
             self._needs_sweep = True
         self.promised = promised
+        self._displacing = {job_id for job_id in reserved if decisions.reasons.get(job_id) == FOR_DISPLACED} | (
+            self._displacing & postponed
+        )
         front = {cohort_of[booking.job.id]: None for booking in promised}
         started = {start.job.id for start in decisions.starts}
         for job in decisions.order:

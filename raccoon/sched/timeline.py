@@ -11,7 +11,7 @@ from raccoon.sched.cluster import Cluster
 from raccoon.sched.demand import Demand, Piece, Where, demand_of
 from raccoon.sched.placement import place
 from raccoon.sched.pool import Pool
-from raccoon.sched.profile import GPUS, NOW, SLOTS, UNUSED, Room, processor_load, with_holdings
+from raccoon.sched.profile import GPUS, NO_LOAD, NOW, SLOTS, UNUSED, Room, processor_load, with_holdings
 
 
 class Booking(NamedTuple):
@@ -75,17 +75,24 @@ class Timeline:
         return [one for one in self.closures if one.start < end and one.end > start and not one.admits(job)]
 
     def vacancy(self, job: Job, end: float) -> Vacancy:
-        """With an `end` of NOW: what is free at this instant, whatever is reserved or closed."""
         key: tuple[object, ...] = (bisect_left(self._dips, end),)
         if self._selective:
             key += tuple([closure.admits(job) for closure in self._selective])
         if (vacancy := self._vacancies.get(key)) is None:
             closed = frozenset[str]().union(*{closure.nodes for closure in self.closures_against(job, NOW, end)})
-            vacancy = self._vacancies[key] = Vacancy(end, closed)
-            for name, profile in self.profiles.items():
-                if profile.rooms[0][SLOTS] > 0:
-                    vacancy.note(name, profile.room(NOW, end))
-                    self.work += 3
+            vacancy = self._survey(key, Vacancy(end, closed))
+        return vacancy
+
+    def present(self) -> Vacancy:
+        """What is free at this instant, whatever is reserved or closed."""
+        return self._vacancies.get(()) or self._survey((), Vacancy(NOW, frozenset()))
+
+    def _survey(self, key: tuple[object, ...], vacancy: Vacancy) -> Vacancy:
+        self._vacancies[key] = vacancy
+        for name, profile in self.profiles.items():
+            if profile.rooms[0][SLOTS] > 0:
+                vacancy.note(name, profile.room(NOW, vacancy.end))
+                self.work += 3
         return vacancy
 
     def place_now(self, demand: Demand, vacancy: Vacancy) -> tuple[Share, ...] | None:
@@ -121,6 +128,13 @@ class Timeline:
     def restore(self, booking: Booking, processors_only: bool) -> None:
         """Undo `cancel`."""
         self._change(booking, processors_only, give_back=False)
+
+    def keep_gpus(self, shares: Iterable[Share], until: float) -> None:
+        """From now, and without the rest of the shares."""
+        self._vacancies.clear()
+        for share in shares:
+            load = with_holdings(NO_LOAD, share._replace(memory_bytes=0))
+            self.profiles[share.node] = self.profiles[share.node].taking(load, NOW, until)
 
     def _change(self, booking: Booking, processors_only: bool, give_back: bool) -> None:
         job, start, end, shares = booking

@@ -1,16 +1,18 @@
 """Running scheduling passes when they can do some good. Belongs to the wiki thread.
 
-Under Maui they run too, more rarely, but only to find why jobs wait.
+Under Maui they run too, more rarely, but only to find why jobs wait and to carry out the site's preemption.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import Update
+from raccoon.daemon.paced import Paced
 from raccoon.daemon.scheduling.gate import Gate
-from raccoon.daemon.worker import Timer, Worker
+from raccoon.daemon.worker import Timer
 from raccoon.sched import forecast
+from raccoon.sched.planner import Decisions
 from raccoon.sched.profile import NEVER
 
 FOR_MAUI = "waits for Maui to start it"
@@ -18,33 +20,12 @@ FOR_MAUI = "waits for Maui to start it"
 _LONGEST_SLEEP_SECONDS = 30.0
 
 
-class _Paced:
-    """Runs a task once for any number of requests, and rests after it for a multiple of the time that it took."""
-
-    def __init__(self, worker: Worker, task: Callable[[], None], rest_factor: float, delay_seconds: float) -> None:
-        self._worker, self._task, self._rest_factor, self._delay_seconds = worker, task, rest_factor, delay_seconds
-        self._is_due = False
-        self._rested_at = 0.0
-
-    def request(self) -> None:
-        if not self._is_due:
-            self._is_due = True
-            self._worker.later(max(self._delay_seconds, self._rested_at - time.monotonic()), self._run)
-
-    def _run(self) -> None:
-        self._is_due, began = False, time.thread_time()
-        try:
-            self._task()
-        finally:
-            self._rested_at = time.monotonic() + (time.thread_time() - began) * self._rest_factor
-
-
 class Passes:
     def __init__(self, core: Core, gate: Gate) -> None:
         self._core, self._gate = core, gate
         self._is_builtin = core.settings.scheduler == "builtin"
-        self._pass = _Paced(core.wiki, self._run_pass, *((1, 0) if self._is_builtin else (20, 0.2)))
-        self._forecast = _Paced(core.wiki, self._publish, 20, 0.5)
+        self._pass = Paced(core.wiki, self._run_pass, *((1, 0) if self._is_builtin else (20, 0.2)))
+        self._forecast = Paced(core.wiki, self._publish, 20, 0.5)
         self._alarm: Timer | None = None
         self._alarm_at = NEVER
         gate.on_opportunity.append(self._pass.request)
@@ -57,20 +38,23 @@ class Passes:
     def _run_pass(self) -> None:
         scheduler, now = self._gate.scheduler, time.time()
         decisions = scheduler.decide(now)
-        if self._is_builtin:
-            try:
-                self._gate.carry_out(decisions, now)
-            except Exception:
-                scheduler.reconsider()
-                raise
-        else:
-            for start in decisions.starts:
-                scheduler.backlog.cohort_of[start.job.id].reason = FOR_MAUI
+        try:
+            self._gate.carry_out(decisions if self._is_builtin else self._leave_to_maui(decisions), now)
+        except Exception:
+            scheduler.reconsider()
+            raise
         # Under Maui the jobs that could start are still there, and another pass would stop at the same place.
         if scheduler.has_more_to_judge and (self._is_builtin or not decisions.starts):
             self._pass.request()
         self._forecast.request()
         self._set_alarm(scheduler.wake_at)
+
+    def _leave_to_maui(self, decisions: Decisions) -> Decisions:
+        """A job starts here only in the place of suspended ones, which Maui would otherwise resume or replace."""
+        for start in decisions.starts:
+            self._gate.scheduler.backlog.cohort_of[start.job.id].reason = FOR_MAUI
+        preemptors = {preemption.by.id for preemption in decisions.preemptions}
+        return decisions._replace(starts=[start for start in decisions.starts if start.job.id in preemptors])
 
     def _set_alarm(self, moment: float) -> None:
         if moment == self._alarm_at:

@@ -1,0 +1,277 @@
+import pytest
+
+from raccoon.model.node import NodeState
+from raccoon.model.rules import Closure, NodeLimit, Quota
+from raccoon.model.states import State
+from raccoon.sched import scheduler
+from tests.planning import GB, Bench, licences, make_job, nodes
+
+HOUR, DAY = 3600, 86400
+
+
+def test_a_job_backfills_only_if_it_delays_no_reservation():
+    bench = Bench(nodes(2, 2))
+    bench.add(3, 100)
+    wide, long, short = bench.add(4, at=1), bench.add(1, 100, at=2), bench.add(1, 97, at=3)
+    bench.run()
+    assert [bench.start(job) for job in (short, wide, long)] == [3, 100, 200]
+
+
+def test_a_long_job_backfills_on_nodes_that_the_reservation_does_not_need():
+    bench = Bench(nodes(3, 2))
+    bench.add("2:ppn=2", 100)
+    wide, long = bench.add("2:ppn=2", at=1), bench.add(2, 1000, at=2)
+    bench.run()
+    assert (bench.start(long), bench.start(wide)) == (2, 100)
+
+
+def test_without_backfill_jobs_start_strictly_in_order():
+    bench = Bench(nodes(1, 4), backfill=False)
+    bench.add(3)
+    wide, short = bench.add(3, at=1), bench.add(1, 5, at=2)
+    bench.run()
+    assert bench.start(wide) == bench.start(short) == 100
+
+
+def test_backfill_leaves_time_for_a_job_that_ignores_term():
+    bench = Bench(nodes(1, 1), grace_seconds=10)
+    booked = bench.add(1, begin_at=100, reserve=True)
+    risky, safe = bench.add(1, 95, at=1), bench.add(1, 85, at=2)
+    bench.run()
+    assert [bench.start(job) for job in (safe, booked, risky)] == [2, 100, 200]
+
+
+def test_the_plain_group_does_not_use_up_the_fast_nodes():
+    bench = Bench(nodes(5, 1, fast=(0, 1)))
+    job = bench.add("3+2:fast")
+    assert bench.run().placed(job) == ["n0", "n1", "n2", "n3", "n4"]
+
+
+def test_small_jobs_are_packed_and_keep_off_gpu_nodes():
+    machine = nodes(3, 4)
+    machine["n0"] = machine["n0"]._replace(gpus=1)
+    bench = Bench(machine)
+    first, second, whole = bench.add(1), bench.add(2), bench.add(4)
+    bench.run()
+    assert [bench.placed(job) for job in (first, second, whole)] == [["n1"], ["n1"] * 2, ["n2"] * 4]
+
+
+def test_a_task_is_never_split_across_nodes():
+    bench = Bench(nodes(2, 3))
+    job = bench.add(4, cpus_per_task=2)
+    assert bench.run().placed(job) == ["n0", "n0", "n1", "n1"]
+
+
+@pytest.mark.parametrize(("scope", "gigabytes", "node_count"), [("job", 8, 2), ("process", 4, 4), ("node", 4, 1)])
+def test_memory_spreads_a_job_according_to_its_scope(scope, gigabytes, node_count):
+    bench = Bench(nodes(4, 4, memory_bytes=4 * GB))
+    job = bench.add(4, memory_bytes=gigabytes * GB, memory_scope=scope)
+    assert len(set(bench.run().placed(job))) == node_count
+
+
+def test_shared_jobs_share_only_with_each_other_and_up_to_the_factor():
+    bench = Bench(nodes(1, 2), share_factor=2)
+    shared = [bench.add("1:ppn=2#shared", limit) for limit in (100, 50, 30)]
+    plain = bench.add(1)
+    bench.run()
+    assert [bench.start(job) for job in (*shared, plain)] == [0, 0, 50, 100]
+
+
+def test_shared_jobs_cannot_crowd_out_a_reserved_job():
+    bench = Bench(nodes(1, 2), share_factor=4)
+    bench.add("1#shared", 1000)
+    booked = bench.add(1, begin_at=50, reserve=True)
+    bench.add("1#shared", 1000, at=1)
+    assert bench.run().start(booked) == 50
+
+
+def test_an_exclusive_job_waits_for_an_idle_node_and_keeps_it():
+    bench = Bench(nodes(1, 4))
+    bench.add(1)
+    alone, after = bench.add("1#excl", at=1), bench.add(1, 500, at=2)
+    bench.run()
+    assert (bench.start(alone), bench.start(after)) == (100, 200)
+
+
+@pytest.mark.parametrize(("reserve", "most", "start"), [(True, 16, 500), (False, 16, 900), (True, 0, 900)])
+def test_on_a_saturated_cluster_only_a_reserving_job_starts_on_time(reserve, most, start):
+    bench = Bench(nodes(2, 2), max_reservations=most)
+    for _ in range(12):
+        bench.add(1, 300)
+    deferred = bench.add(4, at=1, begin_at=500, reserve=reserve)
+    assert bench.run().start(deferred) == start
+
+
+@pytest.mark.parametrize("need", [{"memory_bytes": 3 * GB}, {"resources": (("matlab", 1),)}])
+def test_a_reservation_covers_memory_and_licences(need):
+    bench = Bench(nodes(1, 8, memory_bytes=4 * GB))
+    bench.rules.quotas.append(licences(1))
+    booked, long, short = (
+        bench.add(1, begin_at=100, reserve=True, **need),
+        bench.add(1, 500, at=1, **need),
+        bench.add(1, 50, at=2, **need),
+    )
+    bench.run()
+    assert [bench.start(job) for job in (short, booked, long)] == [2, 100, 200]
+
+
+def test_a_reservation_that_cannot_be_on_time_is_as_early_as_can_be():
+    bench = Bench(nodes(1, 2))
+    bench.add(1, 300)
+    booked, other = bench.add(2, at=1, begin_at=100, reserve=True), bench.add(1, 400, at=2)
+    bench.run()
+    assert (bench.start(booked), bench.start(other)) == (300, 400)
+
+
+def test_only_max_reservations_jobs_hold_one():
+    bench = Bench(nodes(1, 3), max_reservations=2)
+    jobs = [bench.add(1, begin_at=100 + offset, reserve=True) for offset in range(3)]
+    filler = bench.add(1, 1000, at=1)
+    bench.run()
+    assert [bench.start(job) for job in (filler, *jobs)] == [1, 100, 101, 200]
+
+
+def test_jobs_keep_out_of_a_closure_unless_it_names_them():
+    bench = Bench(nodes(1, 4))
+    closure = Closure(frozenset({"n0"}), 100, 200, "the class", frozenset({"ben"}), frozenset({"course"}))
+    bench.rules.closures.append(lambda now: [closure])
+    jobs = bench.add(1, 101), bench.add(1, 100), bench.add(1, 150, user="ben"), bench.add(1, 150, project="course")
+    bench.run()
+    assert [bench.start(job) for job in jobs] == [200, 0, 0, 0]
+
+
+def test_a_job_that_waits_for_a_closure_or_a_dead_node_leaves_the_reservation_to_the_next():
+    machine = nodes(3, 2)
+    machine["n2"] = machine["n2"]._replace(state=NodeState.DOWN)
+    bench = Bench(machine)
+    bench.rules.closures.append(lambda now: [Closure(frozenset({"n1"}), 0, DAY, "maintenance")])
+    bench.add(1), bench.add("n1"), bench.add("n2")
+    wide, _ = bench.add("n0:ppn=2", at=1), bench.add(1, 1000, at=2)
+    assert bench.run().start(wide) == 100
+
+
+def test_a_job_uses_only_the_nodes_that_rules_allow():
+    bench = Bench(nodes(3, 1))
+    bench.rules.node_limits.append(lambda owner, request: NodeLimit(frozenset({"n2"}), "of queue debug"))
+    first, second = bench.add(1), bench.add(1)
+    bench.run()
+    assert (bench.placed(first), bench.placed(second), bench.start(second)) == (["n2"], ["n2"], 100)
+
+
+def test_a_limit_of_six_jobs_lets_exactly_six_run():
+    bench = Bench(nodes(1, 10))
+    bench.rules.quotas.append(lambda job: [Quota(job.owner.user, 1, 6, "one of your 6 jobs to end")])
+    jobs = [bench.add(1, at=second) for second in range(10)]
+    bench.run()
+    assert [bench.start(job) for job in jobs] == [0, 1, 2, 3, 4, 5, 100, 101, 102, 103]
+
+
+def test_jobs_that_need_one_licence_do_not_starve_one_that_needs_all():
+    bench = Bench(nodes(1, 10))
+    bench.rules.quotas.append(licences(2))
+    bench.add(1, resources=(("matlab", 1),))
+    greedy = bench.add(1, at=1, resources=(("matlab", 2),))
+    for index in range(1, 20):
+        bench.add(1, at=50 * index, resources=(("matlab", 1),))
+    assert bench.run().start(greedy) == 100
+
+
+def test_the_default_order_lets_short_jobs_ahead_but_starves_none():
+    bench = Bench(nodes(1, 2), order="balanced")
+    bench.add(2, 2 * HOUR)
+    long = bench.add(2, 2 * DAY, at=1)
+    short = [bench.add(1, 2 * HOUR + 1, at=2 + HOUR * index, user="ben") for index in range(200)]
+    bench.run()
+    assert bench.start(short[0]) < bench.start(long) < DAY
+
+
+def test_not_even_a_shorter_job_takes_the_place_of_one_that_is_nearly_due():
+    bench = Bench(nodes(1, 2), order="balanced")
+    bench.add(1, 600)
+    wide, _ = bench.add(2, DAY, at=1), bench.add(1, 700, at=2)
+    assert bench.run().start(wide) == 600
+
+
+def test_one_users_equal_jobs_start_in_the_order_submitted():
+    bench = Bench(nodes(3, 2), order="balanced")
+    jobs = [bench.add(1 + index % 3, 600, at=index // 50, runs=1 + index * 37 % 600) for index in range(400)]
+    bench.run()
+    for size in range(3):
+        starts = [bench.start(job) for job in jobs[size::3]]
+        assert starts == sorted(starts)
+
+
+def test_a_sites_order_holds_beyond_the_jobs_that_one_pass_sees():
+    bench = Bench(nodes(1, 200))
+    bench.rules.order = lambda jobs, now: sorted(jobs, key=lambda job: (job.owner.user, job.number))
+    low, high = bench.add(1, user="zoe"), [bench.add(1) for _ in range(200)]
+    bench.run()
+    assert {bench.start(job) for job in high} == {0}
+    assert bench.start(low) == 100
+
+
+@pytest.mark.parametrize("blocked", [{"resources": (("matlab", 1),)}, {"size": "n0"}, {"begin_at": DAY}])
+def test_blocked_jobs_of_more_kinds_than_a_pass_takes_hide_no_runnable_one(blocked, monkeypatch):
+    monkeypatch.setattr(scheduler, "DEPTH", 100)
+    bench = Bench(nodes(2, 1))
+    bench.rules.quotas.append(licences(0))
+    bench.add("n0", DAY), bench.add("n1", 50)
+    for index in range(1000):
+        bench.add(**{"size": 1, "limit": 100 + index, "at": 1} | blocked)
+    runnable = bench.add(1, 5000, at=2)
+    assert bench.run(until=60).start(runnable) == 50
+
+
+def test_a_pass_judges_only_a_few_of_a_long_array_and_of_a_long_queue_after_a_submission():
+    bench = Bench(nodes(1, 1))
+    bench.add(1)
+    bench.run(until=0)
+    task = make_job(2, 1)
+    for index in range(20_000):
+        bench.scheduler.update(task._replace(id=f"2_{index}", task=index))
+    for index in range(500):
+        bench.scheduler.update(make_job(3 + index, 1, 200 + index))
+    assert len(bench.scheduler.decide(1).order) == 64 + 500
+    bench.scheduler.update(make_job(1000, 1, 7))
+    assert len(bench.scheduler.decide(2).order) < 100
+
+
+def preempting(machine, how):
+    bench = Bench(machine)
+    bench.rules.order = lambda jobs, now: sorted(jobs, key=lambda job: (job.request.queue == "standby", job.number))
+    bench.rules.preemption = lambda job, other: how if job.request.queue != other.request.queue == "standby" else None
+    return bench
+
+
+def test_preemption_suspends_the_youngest_jobs_needed_and_resumes_them_first():
+    bench = preempting(nodes(1, 4), "suspend")
+    old, middle, young = (bench.add(1, 1000, at=at, queue="standby") for at in range(3))
+    urgent, later = bench.add(3, at=10), bench.add(1, 1000, at=11, queue="standby")
+    bench.run()
+    assert (bench.start(urgent), bench.start(later)) == (10, 110)
+    assert [bench.times(job, State.RUNNING) for job in (old, middle, young)] == [[0], [1, 110], [2, 110]]
+    assert bench.times(young, State.COMPLETED) == [1102]
+
+
+def test_a_suspended_job_stays_so_while_urgent_jobs_follow_each_other():
+    bench = preempting(nodes(1, 1), "suspend")
+    standby = bench.add(1, 1000, queue="standby")
+    bench.add(1, at=10), bench.add(1, at=11)
+    assert bench.run().times(standby, State.RUNNING) == [0, 210]
+
+
+@pytest.mark.parametrize(("how", "start"), [("suspend", 1000), ("requeue", 10)])
+def test_only_requeueing_frees_memory_and_gpus(how, start):
+    bench = preempting(nodes(1, 2, gpus=1), how)
+    standby, urgent = bench.add("1:gpus=1", 1000, queue="standby"), bench.add("1:gpus=1", at=10)
+    bench.run()
+    assert bench.start(urgent) == start
+    assert bench.times(standby, State.RUNNING) == ([0] if how == "suspend" else [0, 110])
+
+
+def test_no_job_is_displaced_in_vain():
+    bench = preempting(nodes(2, 1), "requeue")
+    bench.add("n0", 500)
+    standby, wide = bench.add(1, 400, queue="standby"), bench.add(2, at=10)
+    bench.run()
+    assert (bench.times(standby, State.RUNNING), bench.start(wide)) == ([0], 500)
