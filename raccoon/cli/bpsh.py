@@ -110,3 +110,8 @@ def execute(words: list[str]) -> int:
 
 def main() -> None:
     run(lambda: execute(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    sys.argv[0] = "bpsh"
+    main()

@@ -1,4 +1,4 @@
-"""The two ways in which a job reaches its nodes without naming bpsh. Internal.
+"""The ways in which a job reaches its nodes without naming bpsh. Internal.
 
 python -m raccoon.cli.job_agent rsh [-x] HOST WORD...    what mpirun calls in place of ssh
 python -m raccoon.cli.job_agent on-node WORKDIR WORD...  the program of an `--on-node` job

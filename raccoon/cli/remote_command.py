@@ -3,7 +3,7 @@
 import os
 import resource
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from raccoon.cli import node_lists
 from raccoon.client.submission import current_folder, exact, own_environment
@@ -35,12 +35,22 @@ def launch_here(argv: Sequence[str]) -> Launch:
 
 
 def run_on(
-    allocation: Allocation, places: Sequence[Place], launch: Launch, layout: Layout, reads_input: bool = True
+    allocation: Allocation,
+    places: Sequence[Place],
+    launch: Launch,
+    layout: Layout,
+    reads_input: bool = True,
+    variables: Sequence[Mapping[str, str]] = (),
 ) -> int:
-    """The highest status. If the only command died of a signal, that is minus the signal."""
+    """The highest status. If the only command died of a signal, that is minus the signal.
+
+    `variables`, if given, has further ones for each place.
+    """
     if os.environ.get(MASTER_VARIABLE) and (near := next((p for p in places if p.transport == "local"), None)):
         raise RaccoonError(f"{near.name} can be reached only from the master itself")
     runs = [(place, _for_place(launch, allocation, place, rank)) for rank, place in enumerate(places)]
+    for (_, each), more in zip(runs, variables, strict=False):
+        each.environment.update(more)
 
     def on_end(remote: Remote) -> None:
         assert remote.status is not None

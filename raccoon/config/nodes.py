@@ -78,7 +78,7 @@ class Available(Section):
 
 class Allow(Section):
     queues: tuple[Word, ...] = ()
-    """Only jobs of these queues may use the node. Left out: any."""
+    """Only jobs of these queues, and of those with `role: special`, may use the node. Left out: any."""
     groups: tuple[str, ...] = ()
     """Only members of these groups. Left out: any."""
     programs: tuple[str, ...] = ()

@@ -79,16 +79,11 @@ class Door:
         uid = int(message["uid"])
         if self._is_administrator(uid):
             return {}
-        if not (leases := self._keeper.leases_of(uid)):
+        if not self._keeper.leases_of(uid):
             raise RaccoonError("you have no job on this node; `cmsubmit -I` gets you one", Fault.FORBIDDEN)
         if sshd := members.sshd_above(peer.pid):
-            logins = self._keeper.logins
-            self._keeper.logins = {key: logins[key] for key in logins if members.is_alive(key)}
-            self._keeper.logins[members.key_of(sshd)] = uid
+            self._keeper.logins.append(members.Login(*members.key_of(sshd), uid, str(message["connection"])))
             self._on_login()
-        for lease in leases:
-            lease.is_used = True
-            self._keeper.save_soon(lease)
         return {}
 
     def _is_administrator(self, uid: int) -> bool:

@@ -21,7 +21,7 @@ from raccoon.model.node_policy import NodePolicy
 from raccoon.node import cores, members
 from raccoon.node.hooks import HookRunner
 from raccoon.node.lease import RECORD_SUFFIX, Lease, clock
-from raccoon.node.members import Census, Key
+from raccoon.node.members import Census, Login
 from raccoon.shepherd import processes
 
 _SWEEP_PAUSE_SECONDS = 0.05
@@ -36,7 +36,7 @@ class Keeper:
         self.leases: dict[str, Lease] = {}
         self.policies: Mapping[str, NodePolicy] = {}
         self.claims: Mapping[str, str] = {}  # why each unavailable node is so
-        self.logins: dict[Key, int] = {}  # the sshd processes that the PAM check let in, and for which uid
+        self.logins: list[Login] = []  # kept until their user has no job here
         self.orphans: set[str] = set()  # leases that the master has given up, until they are clean
         self.on_report: Callable[[Report], None] = lambda _: None
         self._cores = sorted(os.sched_getaffinity(0))
@@ -146,10 +146,12 @@ class Keeper:
         await self._close(lease, 0)
 
     async def _close(self, lease: Lease, grace_seconds: float) -> None:
-        if lease.is_used or (self._local and lease.report.action):
+        if self.has_processes(lease) or (self._local and lease.report.action):
             # Said before anything is killed, so that the cause reaches the master before its effect.
             self._enter_phase(lease, Phase.ENDING)
             await self._sweep(lease, grace_seconds)
+            if not self.leases_of(lease.terms.uid):
+                self.logins = [login for login in self.logins if login.uid != lease.terms.uid]
         lease.report = lease.report._replace(phase=Phase.EPILOGUE)
         if lease.had_prologue:
             await self._run_hooks(lease, "epilogue")
@@ -184,11 +186,18 @@ class Keeper:
     def _carriers(self, lease: Lease, census: Census) -> list[processes.Process]:
         """Its steps and SSH connections, and its user's logins unless they have another job here."""
         carriers = census.present([*lease.steps, *lease.connections])
-        if not self.leases_of(lease.terms.uid):
-            logins = census.present(key for key, uid in self.logins.items() if uid == lease.terms.uid)
-            # The privileged sshd is left to close the session.
-            carriers += [p for p in census.below(logins) if members.uid_of(p.pid) == lease.terms.uid]
-        return carriers
+        sshds = census.present((login.pid, login.start_ticks) for login in self._logins_for(lease))
+        # The privileged sshd is left to close the session.
+        return carriers + [process for process in census.below(sshds) if members.uid_of(process.pid) == lease.terms.uid]
+
+    def _logins_for(self, lease: Lease) -> list[Login]:
+        """While its user has another job here, there is no telling which a login is for."""
+        logins = [login for login in self.logins if login.uid == lease.terms.uid]
+        return logins if logins and all(other is lease for other in self.leases_of(lease.terms.uid)) else []
+
+    def has_processes(self, lease: Lease) -> bool:
+        """Whether any can have come in."""
+        return lease.is_used or bool(self._logins_for(lease))
 
     async def _run_hooks(self, lease: Lease, kind: str) -> tuple[str, str] | None:
         terms = lease.terms
@@ -211,9 +220,7 @@ class Keeper:
         """Find and measure these leases' processes, and end those that are over a limit."""
         census = Census()
         for lease in leases:
-            # With two jobs here, there is no telling which a login is for.
-            alone = self.logins and all(other is lease for other in self.leases_of(lease.terms.uid))
-            lease.look(census, [key for key, uid in self.logins.items() if alone and uid == lease.terms.uid])
+            lease.look(census, self._logins_for(lease))
             if not self._local and (breach := lease.measure(census)):
                 self.end(lease, Action.LIMIT, f"on {_where(lease.terms)}, {breach}")
         return census

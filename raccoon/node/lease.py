@@ -6,14 +6,14 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from raccoon.model.lease import Action, Phase, Report, Terms
 from raccoon.model.text import to_bytes
 from raccoon.model.units import format_duration, format_size
 from raccoon.node import members
-from raccoon.node.members import Census, Key, Members
+from raccoon.node.members import Census, Key, Login, Members
 from raccoon.shepherd import processes
 from raccoon.shepherd.processes import Process
 from raccoon.shepherd.records import private
@@ -116,7 +116,7 @@ class Lease:
     def note(self, action: str, reason: str) -> None:
         self.report = self.report._replace(action=action, reason=reason, acted_at=time.time())
 
-    def look(self, census: Census, logins: Iterable[Key]) -> None:
+    def look(self, census: Census, logins: Collection[Login]) -> None:
         self.members = self._finder.find(census, self.steps, logins)
         self.resident_bytes = sum(process.resident_bytes for process in self.members)
 

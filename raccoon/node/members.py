@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import signal
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from raccoon.shepherd import processes
 from raccoon.shepherd.processes import Process
@@ -11,6 +13,17 @@ from raccoon.shepherd.records import TAG_VARIABLE
 
 Key = tuple[int, int]  # a pid and its start time
 LOWEST_PRIORITY = 19
+CONNECTION_VARIABLE = "SSH_CONNECTION"
+_MARK = re.compile(f"\0((?:{TAG_VARIABLE}|{CONNECTION_VARIABLE})=[^\0]*)")
+
+
+class Login(NamedTuple):
+    """An SSH connection that the PAM check let in."""
+
+    pid: int  # of its sshd
+    start_ticks: int
+    uid: int
+    connection: str  # the addresses and ports, which sshd puts in the environment of all that it starts
 
 
 def key_of(process: Process) -> Key:
@@ -57,6 +70,13 @@ class Census:
     def __init__(self) -> None:
         self.everyone = processes.everyone()
         self.by_key = {key_of(process): process for process in self.everyone}
+        self._variables: dict[int, list[str]] = {}
+
+    def variables(self, process: Process) -> list[str]:
+        """Those of its variables that can mark it."""
+        if process.pid not in self._variables:
+            self._variables[process.pid] = _MARK.findall("\0" + _proc_text(f"{process.pid}/environ"))
+        return self._variables[process.pid]
 
     def present(self, keys: Iterable[Key]) -> list[Process]:
         return [self.by_key[key] for key in keys if key in self.by_key]
@@ -72,26 +92,28 @@ class Members:
         self._tag, self._uid = tag, uid
         self._known: set[Key] = set()
 
-    def find(self, census: Census, steps: Collection[Key], logins: Iterable[Key] = ()) -> list[Process]:
+    def find(self, census: Census, steps: Collection[Key], logins: Collection[Login] = ()) -> list[Process]:
         """Oldest first, so parents come before children. The steps, and what holds their sessions, are left out."""
-        marked = [process for process in census.everyone if key_of(process) in self._known or self._is_tagged(process)]
-        logged_in = [process for process in census.below(census.present(logins)) if self._is_users(process)]
-        found = {*marked, *logged_in, *census.below([*marked, *census.present(steps)])}
-        carriers = {step.pid for step in census.present(steps)}
-        carriers |= {step.parent for step in census.present(steps)} & {process.pid for process in logged_in}
+        tag = f"{TAG_VARIABLE}={self._tag}"
+        marks = {tag, *(f"{CONNECTION_VARIABLE}={login.connection}" for login in logins if login.connection)}
+        marked = [p for p in census.everyone if key_of(p) in self._known or self._has_mark(census, p, marks)]
+        sshds = census.present((login.pid, login.start_ticks) for login in logins)
+        marked += filter(self._is_users, census.below(sshds))
+        roots = census.present(steps)
+        carriers = {step.pid for step in roots}
+        parents = {step.parent for step in roots}
+        carriers |= {p.pid for p in marked if p.pid in parents and tag not in census.variables(p)}
         members = sorted(
-            (process for process in found if process.pid not in carriers),
+            (process for process in {*marked, *census.below([*marked, *roots])} if process.pid not in carriers),
             key=lambda process: (process.start_ticks, process.pid),
         )
         self._known = set(map(key_of, members))
         return members
 
-    def _is_tagged(self, process: Process) -> bool:
-        # Kernel threads have no memory. Anyone can copy a tag, so the uid has to agree.
+    def _has_mark(self, census: Census, process: Process, marks: set[str]) -> bool:
+        # Kernel threads have no memory. Anyone can copy a mark, so the uid has to agree.
         return (
-            process.resident_bytes > 0
-            and processes.has_variable(process, TAG_VARIABLE, self._tag)
-            and uid_of(process.pid) == self._uid
+            process.resident_bytes > 0 and not marks.isdisjoint(census.variables(process)) and self._is_users(process)
         )
 
     def _is_users(self, process: Process) -> bool:

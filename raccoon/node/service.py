@@ -20,6 +20,7 @@ from raccoon.node.door import Door
 from raccoon.node.hooks import HookRunner
 from raccoon.node.keeper import Keeper
 from raccoon.node.lease import Lease, clock, replace_file
+from raccoon.node.members import Login
 from raccoon.node.owner import OwnerWatch
 from raccoon.rpc import node_socket
 from raccoon.rpc.node_socket import Message
@@ -56,7 +57,7 @@ class NodeService:
     def start(self) -> None:
         with contextlib.suppress(FileNotFoundError), open(self._state_file, "rb") as file:
             state = json.load(file)
-            self._keeper.logins = {(pid, start): uid for pid, start, uid in state["logins"]}
+            self._keeper.logins = [Login(*login) for login in state["logins"]]
             self._apply(state["settings"])
         self._keeper.recover()
         self._reactor.addSystemEventTrigger("before", "shutdown", self._keeper.flush)
@@ -111,9 +112,8 @@ class NodeService:
         self._checked = [name for name, policy in self._keeper.policies.items() if policy.hooks.health_check]
 
     def _save_state(self) -> None:
-        logins = [(*key, uid) for key, uid in self._keeper.logins.items()]
         try:
-            replace_file(self._state_file, {"settings": self._settings, "logins": logins})
+            replace_file(self._state_file, {"settings": self._settings, "logins": self._keeper.logins})
         except OSError as error:
             log.error("cannot write %s: %s", self._state_file, error.strerror)
 
@@ -155,7 +155,7 @@ class NodeService:
 
         def is_measured(lease: Lease) -> bool:
             has_limit = lease.terms.memory_bytes or lease.terms.cpu_seconds
-            return bool(not self._local and lease.is_used and (has_limit or is_due))
+            return bool(not self._local and (has_limit or is_due) and self._keeper.has_processes(lease))
 
         ready = (lease for lease in self._keeper.leases.values() if lease.report.phase == Phase.READY)
         if due := [lease for lease in ready if weighs_jobs or lease.is_restrained or is_measured(lease)]:

@@ -43,7 +43,7 @@ class Channel:
         options = ["ControlPath=none"]
         if folder := _private_folder():
             key = allocation.lease[:16] or f"{zlib.crc32(os.fsencode(allocation.home)):x}"
-            path = f"{folder}/{key}-{zlib.crc32(place.name.encode()):x}-{place.number}"
+            path = f"{folder}/{key}-{place.number}"
             self.is_shared = not os.path.exists(path)
             options = ["ControlMaster=auto", "ControlPersist=no", f"ControlPath={path}"]
         line = _in_own_group(ssh.module_line(allocation.python, "raccoon.node.step", allocation.home))

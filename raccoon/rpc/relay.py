@@ -22,7 +22,8 @@ def relay(home: str, daemon: str) -> None:
     try:
         connection = sockets.connect(path)
     except OSError as error:
-        sys.exit(f"the {daemon} daemon does not answer at {path}: {error.strerror}")
+        print(f"the {daemon} daemon does not answer at {path}: {error.strerror}", file=sys.stderr)
+        sys.exit(os.EX_TEMPFAIL if os.path.exists(instance.at(home).up_marker) else os.EX_UNAVAILABLE)
 
     def upward() -> None:
         with contextlib.suppress(OSError):

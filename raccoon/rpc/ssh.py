@@ -8,7 +8,7 @@ GREETING = b"\0raccoon 1\0\n"
 # Where it is set, this host is not the master, and this is.
 MASTER_VARIABLE = "RACCOON_MASTER"
 
-OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ForwardX11=no", "ClearAllForwardings=yes", "LogLevel=ERROR")
+OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ForwardX11=no", "ClearAllForwardings=yes")
 
 
 def module_line(python: str, module: str, *words: str) -> str:
@@ -18,10 +18,10 @@ def module_line(python: str, module: str, *words: str) -> str:
 
 def command(host: str, line: str, options: Sequence[str] = (), terminal: bool = False) -> list[str]:
     flags = [f"-o{option}" for option in (*options, *OPTIONS)]
-    return ["ssh", "-t" if terminal else "-T", "-enone", *flags, "--", host, line]
+    return ["ssh", "-qt" if terminal else "-T", "-enone", *flags, "--", host, line]
 
 
 def complaint(stderr: bytes) -> str:
-    """The last thing that ssh or the remote shell said."""
+    """The last things that ssh or the remote shell said."""
     lines = stderr.decode("utf-8", "replace").strip().splitlines()
-    return lines[-1].strip()[:300] if lines else "the connection closed"
+    return "; ".join(line.strip()[:200] for line in lines[-2:]) if lines else "the connection closed"

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from raccoon.cli.admin import daemon_process
+from raccoon.cli.admin import daemon_process, node_checks
 from raccoon.config.conflicts import listeners
 from raccoon.config.loading import load_settings
 from raccoon.config.mail import Mail
@@ -49,6 +49,7 @@ def examine(instance: Instance) -> Iterator[Finding]:
     yield from _wrappers(settings)
     yield _mailer(settings.mail)
     yield from maui_setup.findings(instance, settings)
+    yield from node_checks.findings(instance, settings)
 
 
 def _daemon(instance: Instance, report: Mapping[str, Any] | None) -> Finding:

@@ -16,13 +16,21 @@ def build_parser() -> Parser:
     parser.add_argument(
         "--listen", metavar="HOST:PORT", help="where to serve metrics; default, node_port on every interface"
     )
+    parser.add_argument(
+        "--admit", action="store_true", help="for pam_exec: succeed if PAM_USER has a job here, or is an administrator"
+    )
     return parser
 
 
 def execute(options: argparse.Namespace) -> int:
+    chosen = instance.selected(default=instance.SYSTEM)
+    if options.admit:
+        from raccoon.node.admit import admit
+
+        admit(chosen)
+        return 0
     from raccoon.node.app import serve
 
-    chosen = instance.selected(default=instance.SYSTEM)
     if options.listen:
         from raccoon.config.values import parse_address
 

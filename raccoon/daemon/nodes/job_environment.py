@@ -8,6 +8,7 @@ from raccoon.daemon.nodes import job_files
 from raccoon.launch.spool import Attempt
 from raccoon.model.job import NO_TASK, Job
 from raccoon.rpc.ssh import MASTER_VARIABLE
+from raccoon.scripts.variables import with_foreign_variables
 from raccoon.shepherd.records import TAG_VARIABLE
 
 # Open MPI 4, Open MPI 5 and MPICH each read their own.
@@ -37,6 +38,7 @@ _ADDED_VARIABLE = "RACCOON_JOB_ADDED"
 
 
 def build_environment(core: Core, job: Job, attempt: Attempt, tag: str, given: Mapping[str, str]) -> dict[str, str]:
+    given, _ = with_foreign_variables(job, given, attempt.path)
     dropped = {*_JOB_VARIABLES, _ADDED_VARIABLE, *given.get(_ADDED_VARIABLE, "").split()}
     environment = _site_defaults(core.settings, job) | {name: given[name] for name in given if name not in dropped}
     nodes = [core.inventory.nodes[share.node] for share in job.shares]

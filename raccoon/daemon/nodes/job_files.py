@@ -10,6 +10,7 @@ from raccoon.daemon.core import Core
 from raccoon.model.job import Job, Share
 from raccoon.model.lease import ALLOCATION_FILE, Allocation, Place
 from raccoon.model.text import from_bytes
+from raccoon.scripts.variables import with_foreign_variables
 from raccoon.store import submissions
 
 NODE_FILE = "nodes"
@@ -64,6 +65,7 @@ def _files(core: Core, job: Job, lease_id: str, python: str, script: bytes | Non
         AGENT_FILE: f'#!/bin/sh\nexec {shlex.join(agent_command(python, "rsh"))} "$@"\n',
         ALLOCATION_FILE: json.dumps(allocation(core, lease_id, places)._asdict()),
     }
+    files |= with_foreign_variables(job, {}, lambda name: f"/{name}")[1]
     return files if script is None else files | {SCRIPT_FILE: from_bytes(script)}
 
 

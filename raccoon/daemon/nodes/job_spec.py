@@ -1,6 +1,7 @@
 """What a job's shepherd is told: the command, its environment and the files made for it."""
 
 import hashlib
+import os.path
 import sys
 
 from raccoon.daemon.core import Core
@@ -24,8 +25,11 @@ def build_spec(core: Core, job: Job, attempt: Attempt) -> Spec:
     request, tag = job.request, job_tag(job, attempt)
     argv, workdir = list(payload.argv), request.workdir
     memory_bytes = sum(share.memory_bytes for share in job.shares)
+    original = None
     if payload.script is not None:
-        argv[:1] = [*_interpreter(payload.script), attempt.path(job_files.SCRIPT_FILE)]
+        copy = attempt.path(job_files.SCRIPT_FILE)
+        original = None if request.dialect else (os.path.join(request.workdir, argv[0]), copy)
+        argv[:1] = [*_interpreter(payload.script), copy]
     if wrapper := core.settings.wrapper_for(request.queue):
         argv.insert(0, wrapper)
     if job_files.runs_on_node(core, job):
@@ -45,7 +49,9 @@ def build_spec(core: Core, job: Job, attempt: Attempt) -> Spec:
         umask=payload.umask,
         stdout=stdout,
         stderr=stderr,
-        append=job.attempt > 1,
+        append=job.attempt > 1 or request.append_output,
+        stdin=os.path.join(request.workdir, request.stdin) if request.stdin else None,
+        original=original,
         files=job_files.files_for_master(core, job, tag, payload.script),
         wall_seconds=request.wall_seconds,
         grace_seconds=core.settings.kill_grace,

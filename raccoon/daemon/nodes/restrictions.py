@@ -44,7 +44,11 @@ class Restrictions:
         return self._quotas if self._quotas and not runs_on_node(self._core, job) else ()
 
     def _allowed_nodes(self, owner: Owner, request: JobRequest) -> NodeLimit | None:
-        barred = tuple(index for index, entry in enumerate(self._choosy) if not _allows(entry.allow, owner, request))
+        queue = self._core.settings.queues.get(request.queue)
+        is_special = queue is not None and queue.role == "special"
+        barred = tuple(
+            index for index, entry in enumerate(self._choosy) if not _allows(entry.allow, owner, request, is_special)
+        )
         return self._limit_without(barred) if barred else None
 
     def _limit(self, barred: tuple[int, ...]) -> NodeLimit:
@@ -68,13 +72,13 @@ class Restrictions:
         return self._closed
 
 
-def _allows(allow: Allow, owner: Owner, request: JobRequest) -> bool:
+def _allows(allow: Allow, owner: Owner, request: JobRequest, is_special: bool) -> bool:
     def is_program(pattern: str) -> bool:
         path = os.path.normpath(os.path.join(request.workdir, request.program)) if "/" in request.program else ""
         return fnmatch.fnmatchcase(path if "/" in pattern else os.path.basename(request.program), pattern)
 
     return (
-        (not allow.queues or request.queue in allow.queues)
+        (not allow.queues or is_special or request.queue in allow.queues)
         and (not allow.groups or not {owner.group, *owner.groups}.isdisjoint(allow.groups))
         and (not allow.programs or any(map(is_program, allow.programs)))
     )

@@ -1,0 +1,36 @@
+"""The PAM account check that keeps users off nodes where they have no job."""
+
+import os
+import pwd
+import time
+
+from raccoon.instance import Instance
+from raccoon.model.errors import Fault, RaccoonError
+from raccoon.node.members import CONNECTION_VARIABLE
+from raccoon.rpc import node_socket
+
+# Long enough for a restart of the node daemon, and well within sshd's LoginGraceTime.
+_PATIENCE_SECONDS = 30
+_PAUSE_SECONDS = 0.2
+
+
+def admit(instance: Instance) -> None:
+    """Return if the user who is logging in may, and otherwise refuse."""
+    try:
+        uid = pwd.getpwnam(os.environ["PAM_USER"]).pw_uid
+    except KeyError:
+        raise RaccoonError("PAM_USER does not name a user; --admit is for pam_exec") from None
+    folder = node_socket.folder(str(instance.home), local=False)
+    connection = os.environ.get(CONNECTION_VARIABLE, "")
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while uid != 0:
+        try:
+            answer = node_socket.ask(folder, {"op": "admit", "uid": uid, "connection": connection})
+        except OSError:
+            if time.monotonic() > deadline:
+                raise RaccoonError("this node's daemon is not running, so only root may log in") from None
+            time.sleep(_PAUSE_SECONDS)
+            continue
+        if answer:
+            raise RaccoonError(answer.get("error", "the node daemon is busy; try again"), Fault.FORBIDDEN)
+        return
