@@ -11,7 +11,7 @@ import pytest
 
 from raccoon.wiki import envelope
 from raccoon.wiki.framing import frame
-from tests.harness import DEADLINE_SECONDS, until
+from tests.harness import DEADLINE_SECONDS, ROOT, until
 
 SETTINGS = "scheduler: maui\nkill_grace: 1s\n"
 RECORDING = pathlib.Path(__file__).parent / "fixtures" / "maui-3.3.1.jsonl"
@@ -32,6 +32,12 @@ class Maui:
         for folder in ("log", "spool", "stats"):
             (self.home / folder).mkdir(parents=True)
         self.env = {"MAUIHOMEDIR": str(self.home)}
+        self.configure(self.shipped_cfg())
+
+    @staticmethod
+    def shipped_cfg(administrators="root"):
+        text = (ROOT / "conf" / "maui.cfg").read_text()
+        return text.replace("headnode", socket.gethostname()).replace("maui root", administrators)
 
     def configure(self, text):
         (self.home / "maui.cfg").write_text(text)

@@ -8,7 +8,7 @@ from tests.maui import RECORDING, WikiClient, parse_listing, perform, settled_st
 
 # These depend on the time, the account or the machine. Some are absent until a node has been measured.
 VARYING = {"UPDATETIME", "QUEUETIME", "STARTTIME", "COMPLETETIME", "UNAME", "GNAME", "CPULOAD"}
-MEASURED = {"CMEMORY", "CSWAP", "OS", "ARCH"}
+MEASURED = {"CMEMORY", "AMEMORY", "CSWAP", "OS", "ARCH"}
 
 
 def meaning(message):

@@ -2,27 +2,20 @@
 
 import os
 import re
-import socket
 
 import psutil
 import pytest
 
-from tests.harness import ROOT, process_state, until
+from tests.harness import process_state, until
 from tests.maui import SETTINGS, Maui
 from tests.sandbox import GROUPS
 
 FOUR_NODES = "nodes: [{names: 'n[0-3]', transport: local, cpus: 2}]\n"
 
 
-def shipped_cfg(administrators="root"):
-    text = (ROOT / "conf" / "maui.cfg").read_text()
-    return text.replace("headnode", socket.gethostname()).replace("maui root", administrators)
-
-
 @pytest.fixture
 def maui(sandbox):
     maui = Maui(sandbox.site)
-    maui.configure(shipped_cfg())
     yield maui
     maui.kill()
 

@@ -5,6 +5,7 @@ It uses the daemon's own code and a real database. Nothing is launched: the node
 """
 
 import argparse
+import gc
 import random
 import statistics
 import tempfile
@@ -67,6 +68,7 @@ def main() -> None:
     poll = ("CMD=GETNODES ARG=0:ALL", "CMD=GETJOBS ARG=0:ALL")
     with tempfile.TemporaryDirectory() as folder:
         core, service = build(folder, options.nodes, options.jobs)
+        gc.freeze()  # as the daemon does once it has loaded its jobs
         first, _ = timed(service, *poll)
         starts = [
             timed(service, f"CMD=STARTJOB ARG={number} TASKLIST={':'.join([f'n{number}'] * CPUS)}")[0]

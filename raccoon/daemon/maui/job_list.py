@@ -151,6 +151,6 @@ class JobList:
 
 
 def _form(job: Job, marks: frozenset[str]) -> str:
-    """The attempt that runs or comes next, so that it changes with a requeue and not with a start."""
-    attempt = str(job.attempt + (job.state not in ACTIVE))
+    """It opens with the attempt that runs or comes next, which changes with a requeue and not with a start."""
+    attempt = str(job.attempt + (job.state not in ACTIVE)) + "-aside" * job_records.is_set_aside(job)
     return " ".join([attempt, *sorted(marks)]) if marks else attempt

@@ -12,6 +12,7 @@ from raccoon.model.job import Job
 from raccoon.model.states import State
 from raccoon.wiki import replies
 
+MAUI = "maui"  # in Job.suspended_by
 _OTHERS = "others"
 # In cleanup a job still has its processors.
 _ACTIVE_STATES = {State.STARTING: "Starting", State.SUSPENDED: "Suspended"}
@@ -26,11 +27,9 @@ class Description(NamedTuple):
 
 def _common(job: Job, shape: Shape, words: Words) -> dict[str, str | int | None]:
     owner = job.owner
-    user = owner.user if replies.is_word(owner.user) else f"uid{owner.uid}"
-    group = owner.group if replies.is_word(owner.group) else f"gid{owner.gid}"
     return {
-        "UNAME": words.admit("user", user) or _OTHERS,
-        "GNAME": words.admit("group", group) or _OTHERS,
+        "UNAME": words.admit("user", owner.user) or words.admit("user", f"uid{owner.uid}") or _OTHERS,
+        "GNAME": words.admit("group", owner.group) or words.admit("group", f"gid{owner.gid}") or _OTHERS,
         "WCLIMIT": job.request.wall_seconds,
         "QUEUETIME": int(job.submitted_at),
         "TASKS": shape.tasks,
@@ -47,13 +46,19 @@ def waiting(showing: Showing, roster: Roster, words: Words) -> Description:
         "RFEATURES": showing.needs.features,
         "ROPSYS": showing.needs.os,
         "RARCH": showing.needs.arch,
-        "RESACCESS": showing.reservation,
-        "HOSTLIST": roster.joined(shapes.task_nodes(shape, showing.task_nodes)),
-        "STARTDATE": math.ceil(job.request.begin_at) or None,
+        "RESACCESS": showing.reservations,
+        "HOSTLIST": roster.joined(shapes.task_nodes(shape, showing.task_nodes)) if showing.task_nodes else None,
+        # Maui counts whole seconds, and must be neither early nor needlessly late.
+        "STARTDATE": (math.floor if showing.is_due else math.ceil)(job.request.begin_at) or None,
     }
-    text = replies.attributes(_common(job, shape, words) | optional)
-    marks = frozenset(key for key, value in optional.items() if value)
+    given = {key: value for key, value in optional.items() if value}
+    text, marks = replies.attributes(_common(job, shape, words) | given), frozenset(given)
     return Description("Idle" if showing.ready else "Hold", text, shape.tasks, marks)
+
+
+def is_set_aside(job: Job) -> bool:
+    """Suspended by Raccoon. Maui frees processors only when it suspends a job itself, so this is sent with none."""
+    return job.state is State.SUSPENDED and job.suspended_by != MAUI
 
 
 def active(job: Job, roster: Roster, words: Words) -> Description:
@@ -64,7 +69,11 @@ def active(job: Job, roster: Roster, words: Words) -> Description:
         per_cpu = min(share.memory_bytes / share.cpus for share in job.shares)
         shape = shape._replace(memory_mb_per_task=int(per_cpu * shape.cpus_per_task) // shapes.MB)
     values = _common(job, shape._replace(tasks=len(nodes)), words)
-    values |= {"DDISK": 0, "STARTTIME": int(job.started_at or 0), "TASKLIST": roster.joined(nodes)}
+    values |= {
+        "DDISK": 0,
+        "STARTTIME": int(job.started_at or 0),
+        "TASKLIST": "" if is_set_aside(job) else roster.joined(nodes),
+    }
     return Description(_ACTIVE_STATES.get(job.state, "Running"), replies.attributes(values), len(nodes))
 
 

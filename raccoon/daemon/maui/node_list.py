@@ -20,7 +20,7 @@ from raccoon.model.states import State
 from raccoon.wiki import limits, ranks, replies
 from raccoon.wiki.requests import Query
 
-_CHANGING_BYTES = 90  # of a record, beyond its name, its fixed attributes and its features
+_CHANGING_BYTES = 110  # of a record, beyond its name, its fixed attributes and its features
 _STAND_IN = re.compile(r"raccoon-[0-9]+")
 
 
@@ -122,8 +122,8 @@ def _properties(node: Node, words: Words, room_bytes: int) -> list[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _changing_attributes(free_cpus: int, load_hundredths: int) -> str:
-    return replies.attributes({"APROC": free_cpus, "CPULOAD": f"{load_hundredths / 100:.2f}"})
+def _changing_attributes(free_cpus: int, free_mb: int | None, load_hundredths: int) -> str:
+    return replies.attributes({"APROC": free_cpus, "AMEMORY": free_mb, "CPULOAD": f"{load_hundredths / 100:.2f}"})
 
 
 class NodeList:
@@ -158,14 +158,15 @@ class NodeList:
     def _contents(self, now: float) -> dict[str, tuple[str, str]]:
         roster, facts = self.roster, self._core.inventory.facts
         used: Counter[str] = Counter()
+        promised_bytes: Counter[str] = Counter()
         for job in self._core.ledger.active.values():
-            for share in job.shares if job.state is not State.SUSPENDED else ():
-                node = roster.inventory.get(share.node)
-                used[share.node] += node.cpus if node and job.request.exclusive else share.cpus
+            for share in job.shares:
+                promised_bytes[share.node] += share.memory_bytes
+                if job.state is not State.SUSPENDED and (node := roster.inventory.get(share.node)):
+                    used[share.node] += node.cpus if job.request.exclusive else share.cpus
         closed = {
             name
-            for provider in self._core.rules.closures
-            for closure in provider(now)
+            for closure in self._core.rules.closures_at(now)
             if closure.start <= now < closure.end and not closure.users and not closure.projects
             for name in closure.nodes
         }
@@ -175,7 +176,9 @@ class NodeList:
             state = _state(node, used[name], name in closed)
             free = node.cpus - used[name] if state in ("Idle", "Running") else 0
             load = facts[name].load if name in facts else 0
-            changing = _changing_attributes(free, round(load * 100) if 0 < load < 1e6 else 0)
+            # By what jobs asked for, not by what is in use: that is how the gate counts.
+            free_mb = max(0, node.memory_bytes - promised_bytes[name]) // MB if node.memory_bytes else None
+            changing = _changing_attributes(free, free_mb, round(load * 100) if 0 < load < 1e6 else 0)
             contents[alias] = state, roster.fixed[name] + changing
         return contents
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from raccoon.daemon.core import Core
 from raccoon.daemon.maui import shapes
 from raccoon.daemon.maui.job_list import JobList
+from raccoon.daemon.maui.job_records import MAUI, is_set_aside
 from raccoon.daemon.maui.memory import Words
 from raccoon.daemon.maui.node_list import NodeList
 from raccoon.daemon.maui.server import Answer, Server
@@ -19,8 +20,6 @@ from raccoon.model.states import FINAL, WAITING, State
 from raccoon.model.units import format_duration
 from raccoon.wiki import limits, replies
 from raccoon.wiki.requests import Action, Query
-
-MAUI = "maui"  # in Job.suspended_by
 
 
 class Service:
@@ -66,7 +65,7 @@ class Service:
             self._cancel(job, action.overrun, now)
         elif action.command == "SUSPENDJOB":
             self._ledger.put(transitions.suspend(job, MAUI, "suspended by Maui", now))
-        elif job.state is State.SUSPENDED and job.suspended_by != MAUI:
+        elif is_set_aside(job):
             raise RaccoonError(f"job {job.id} was not suspended by Maui: {job.reason}", Fault.WRONG_STATE)
         else:
             self._gate.resume(job)
