@@ -1,15 +1,21 @@
 """cmsubmit: submit a job."""
 
 import argparse
+import functools
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from raccoon.cli.command import REFUSED, Parser, connect, print_json, run, say, typed
 from raccoon.cli.job_options import add_job_options, job_fields, settle_begin
+from raccoon.cli.script_file import find_script
+from raccoon.cli.submitting import Prepare, stay_with, submit_steps
 from raccoon.client import submission
 from raccoon.client.connection import Connection
 from raccoon.model.job_lists import parse_array
+
+if TYPE_CHECKING:
+    from raccoon.cli.script_jobs import ScriptJobs
 
 
 def build_parser() -> Parser:
@@ -21,8 +27,9 @@ def build_parser() -> Parser:
             "cmsubmit -p 8 -t 2h mpirun ./a.out         an MPI job",
             "cmsubmit -p 4 -t 30 -I                     a shell with four processors",
             "cmsubmit -p 1 -t 90s --wait make check     exit with the job's status",
+            "cmsubmit job.sh                            a PBS, Slurm, Grid Engine, LSF or LoadLeveler script",
         ],
-        usage="cmsubmit [options] -p PROCESSORS -t TIME program [args]",
+        usage="cmsubmit [options] -p PROCESSORS -t TIME program [args]\n       cmsubmit [options] script [args]",
     )
     add_job_options(parser)
     add = parser.add_argument_group("submitting").add_argument
@@ -60,29 +67,59 @@ def _submit() -> int:
     fields |= {key: value for key in ("group", "interactive", "hold") if (value := getattr(options, key))}
     if options.array:
         fields["array"] = options.array._asdict()
-    _require_size_and_time(parser, fields)
-    environment = _environment(parser, options.variables)
+    variables = _variables(parser, options.variables)
+    script = _read_script(argv, fields, options.quiet)
+    if script is None or not script.dialect:
+        _require_size_and_time(parser, fields)
     if options.json:
-        from raccoon.cli.request_view import request_json
-
-        print_json({"request": request_json(fields, argv)})
+        _print_understood(script, fields | {"argv": argv})
         return 0
     connection = connect()
-    job = submission.prepare(argv, environment, settle_begin(fields, options.quiet))
+    if script is None:
+        job = submission.prepare(argv, submission.own_environment() | variables, settle_begin(fields, options.quiet))
+        return _hand_over(connection, lambda index, ids: job, 1, options)
+    if options.interactive and len(script.steps) > 1:
+        parser.error("a script of several steps cannot be interactive; leave out -I")
+    options.wait |= script.steps[0].waits
+    return _hand_over(connection, functools.partial(script.prepare, connection, variables), len(script.steps), options)
+
+
+def _read_script(argv: list[str], fields: dict[str, Any], quiet: bool) -> "ScriptJobs | None":
+    if (file := find_script(argv[0], fields.get("workdir"))) is None:
+        return None
+    from raccoon.cli.script_jobs import ScriptJobs
+
+    script = ScriptJobs(file, argv, fields, quiet)
+    return script if script.is_script else None
+
+
+def _print_understood(script: "ScriptJobs | None", fields: dict[str, Any]) -> None:
+    from raccoon.cli.request_view import request_json
+
+    body: dict[str, Any] = {"request": request_json(fields if script is None else script.understood(0))}
+    if script is not None and len(script.steps) > 1:
+        steps = enumerate(script.steps)
+        body["steps"] = [{"step_name": s.name, "request": request_json(script.understood(i))} for i, s in steps]
+    print_json(body)
+
+
+def _hand_over(connection: Connection, prepare: Prepare, count: int, options: argparse.Namespace) -> int:
     asks = not (options.confirmed or options.quiet) and os.isatty(0)
-    if options.dry_run or asks:
-        _preview(connection, job, options.dry_run)
-        if options.dry_run:
-            return 0
-        if not _confirm():
-            say("nothing was submitted")
-            return REFUSED
-    answer = connection.call("submit", job)
+    # Every step is tried first, so that none starts if a later one would be refused.
+    for index in range(count) if options.dry_run or asks or count > 1 else ():
+        job = prepare(index, [])
+        answer = connection.call("submit", job | {"dry_run": True})
+        if options.dry_run or asks:
+            _preview(answer, job["argv"], index, sys.stdout if options.dry_run else sys.stderr)
+    if options.dry_run:
+        return 0
+    if asks and not _confirm():
+        say("nothing was submitted")
+        return REFUSED
+    ids = submit_steps(connection, prepare, count, tells_notices=not (options.quiet or asks))
     if not options.quiet:
-        for notice in () if asks else answer["notices"]:
-            say(notice)
-        print(answer["id"], flush=True)
-    return _follow(connection, answer["id"], options)
+        print("\n".join(ids), flush=True)
+    return stay_with(connection, ids, options.interactive, options.wait, options.quiet)
 
 
 def _command(parser: Parser, options: argparse.Namespace) -> list[str]:
@@ -108,44 +145,35 @@ def _require_size_and_time(parser: Parser, fields: dict[str, Any]) -> None:
         parser.error(f"give {' and '.join(lacking)}, before the program's name")
 
 
-def _environment(parser: Parser, variables: list[str]) -> dict[str, str]:
-    environment = submission.own_environment()
-    for entry in variables:
+def _variables(parser: Parser, entries: list[str]) -> dict[str, str]:
+    variables = {}
+    for entry in entries:
         name, has_value, value = entry.partition("=")
         if not name:
             parser.error(f"-v {entry} has no name; write -v NAME=VALUE")
         if has_value:
-            environment[name] = value
-        elif name not in environment:
-            parser.error(f"-v {name}: that variable is not set; export it, or write -v NAME=VALUE")
-    return environment
+            variables[name] = value
+        elif name not in variables:
+            if name not in (environment := submission.own_environment()):
+                parser.error(f"-v {name}: that variable is not set; export it, or write -v NAME=VALUE")
+            variables[name] = environment[name]
+    return variables
 
 
-def _preview(connection: Connection, job: dict[str, Any], is_result: bool) -> None:
+def _preview(answer: dict[str, Any], argv: list[str], index: int, file: TextIO) -> None:
     from raccoon.cli.request_view import print_request
 
-    answer = connection.call("submit", job | {"dry_run": True})
+    if index:
+        print(file=file)
     for notice in answer["notices"]:
         say(notice)
-    print_request(answer["job"], job["argv"], sys.stdout if is_result else sys.stderr)
+    print_request(answer["job"], argv, file)
 
 
 def _confirm() -> bool:
     print("Submit this job? [Y/n] ", end="", file=sys.stderr, flush=True)
     line = sys.stdin.buffer.readline()
     return bool(line) and line.strip().lower() in (b"", b"y", b"yes")
-
-
-def _follow(connection: Connection, job_id: str, options: argparse.Namespace) -> int:
-    if options.interactive:
-        from raccoon.cli.interactive import attach
-
-        return attach(connection, job_id, options.quiet)
-    if options.wait:
-        from raccoon.cli.waiting import exit_status, wait_for_jobs
-
-        return exit_status(wait_for_jobs(connection, [job_id], options.quiet))
-    return 0
 
 
 def main() -> None:

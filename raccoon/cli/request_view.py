@@ -12,21 +12,21 @@ _ALWAYS_PRESENT = (
     *("processors", "nodes", "ppn", "wall_seconds", "memory_bytes", "memory_scope", "queue", "name", "array"),
     *("mail_events", "stdout", "stderr", "join", "begin", "dependencies", "nodespec", "cpus_per_task", "cpu_seconds"),
     *("arch", "os", "resources", "project", "group", "workdir", "output_folder", "mail_to", "reserve", "hold"),
-    *("interactive", "on_node", "rerun"),
+    *("interactive", "on_node", "rerun", "stdin", "dialect", "argv"),
 )
 
 
-def request_json(fields: Mapping[str, Any], argv: Sequence[str]) -> dict[str, Any]:
+def request_json(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The request with no defaults applied: null where nothing was asked for."""
-    request = {key: fields.get(key) for key in _ALWAYS_PRESENT} | {"argv": list(argv)}
+    request = {key: fields.get(key) for key in _ALWAYS_PRESENT}
     if begin := fields.get("begin"):
         request["begin"] = {"raw": begin.raw, "resolved": local_time(begin.moment).replace(" ", "T")}
     if "nodespec" in fields:
         spec = parse_nodespec(fields["nodespec"])
         sizes = {group.ppn for group in spec.groups}
         request["processors"] = fields.get("processors", spec.total_processors)
-        request["nodes"] = spec.total_nodes
-        request["ppn"] = sizes.pop() if len(sizes) == 1 and "ppn=" in spec.text else None
+        request["nodes"] = fields.get("nodes", spec.total_nodes)
+        request["ppn"] = fields.get("ppn", sizes.pop() if len(sizes) == 1 and "ppn=" in spec.text else None)
     return request
 
 

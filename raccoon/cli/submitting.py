@@ -1,0 +1,41 @@
+"""Handing prepared jobs to the daemon, and staying with them: what cmsubmit and qsub share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from raccoon.cli.command import say
+from raccoon.client.connection import Connection
+from raccoon.model.errors import RaccoonError
+
+# Gives the struct for one step of a script, from its index and the ids of the steps before it.
+Prepare = Callable[[int, Sequence[str]], dict[str, Any]]
+
+
+def submit_steps(connection: Connection, prepare: Prepare, count: int, tells_notices: bool) -> list[str]:
+    """If a step is refused, those before it are cancelled."""
+    ids: list[str] = []
+    try:
+        for index in range(count):
+            answer = connection.call("submit", prepare(index, ids))
+            ids.append(answer["id"])
+            for notice in answer["notices"] if tells_notices else ():
+                say(notice)
+    except RaccoonError:
+        if ids:
+            say(f"step {len(ids) + 1} was refused, so the earlier ones are being cancelled: {' '.join(ids)}")
+            connection.call("cancel", ids)
+        raise
+    return ids
+
+
+def stay_with(connection: Connection, ids: Sequence[str], interactive: bool, waits: bool, quiet: bool) -> int:
+    """The command's exit status."""
+    if interactive:
+        from raccoon.cli.interactive import attach
+
+        return attach(connection, ids[0], quiet)
+    if waits:
+        from raccoon.cli.waiting import exit_status, wait_for_jobs
+
+        return exit_status(wait_for_jobs(connection, ids, quiet))
+    return 0
