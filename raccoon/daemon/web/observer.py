@@ -1,0 +1,63 @@
+"""Keeps the history, and takes snapshots. Runs on the web thread, and waits for no other, so it can report a hang."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from raccoon.daemon.core import Core
+from raccoon.daemon.monitor.feature import Monitor
+from raccoon.daemon.scheduling.gate import Gate
+from raccoon.daemon.web.tally import Tally
+from raccoon.daemon.worker import Worker
+from raccoon.web.history import History
+from raccoon.web.snapshot import Daemon, Snapshot, Stay
+
+_FIRST_SAMPLE_SECONDS = 3  # by when most sources have answered
+_LEAST_SAMPLE_SECONDS = 1
+
+
+class Observer:
+    def __init__(self, core: Core, gate: Gate, monitor: Monitor, worker: Worker) -> None:
+        self._core, self._gate, self._monitor, self._worker = core, gate, monitor, worker
+        self._history, self._tally = History(), Tally(core.ledger)
+        worker.later(min(_FIRST_SAMPLE_SECONDS, self._sample_seconds), self._sample)
+
+    @property
+    def _sample_seconds(self) -> float:
+        return max(_LEAST_SAMPLE_SECONDS, self._core.settings.supermon.interval)
+
+    def _sample(self) -> None:
+        self._worker.later(self._sample_seconds, self._sample)
+        batch, local = self._monitor.batch, self._core.inventory.local_names
+        queued = sum(count for (_, state), count in batch.jobs.items() if state == "queued")
+        self._history.add(time.time(), self._monitor.hosts, local, sum(batch.cpus.values()), queued)
+
+    def snapshot(self, health: Mapping[str, Any]) -> Snapshot:
+        core, settings, plan = self._core, self._core.settings, self._gate.plan
+        # Copying a dict is one step, which the wiki thread cannot interrupt. A job may start between the two.
+        waiting, active = core.ledger.waiting.copy(), core.ledger.active.copy()
+        for job_id in active:
+            waiting.pop(job_id, None)
+        busy = {worker.name: worker.busy_seconds for worker in core.workers}
+        counts = dict(self._tally.events), *self._tally.waits
+        return Snapshot(
+            now=time.time(),
+            cluster=settings.cluster,
+            scheduler=settings.scheduler,
+            hide_names=settings.web.hide_names,
+            refresh_seconds=settings.web.refresh,
+            sample_seconds=self._sample_seconds,
+            queues=tuple(settings.queues),
+            nodes=core.inventory.nodes,
+            hosts=self._monitor.hosts,
+            used_cpus=self._monitor.batch.cpus,
+            history=tuple(self._history.samples),
+            active=active,
+            waiting=waiting,
+            why=core.waiting_reasons.get,
+            order=plan.order,
+            planned=[Stay(*each, "reserved" if each.job.id in plan.reserved else "planned") for each in plan.starts],
+            planned_at=plan.made_at,
+            closures=plan.closures,
+            daemon=Daemon(health["raccoon"], health["started_at"], health["threads"], busy, *counts),
+        )

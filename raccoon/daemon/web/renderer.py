@@ -1,0 +1,59 @@
+"""Makes the reply to a query. Runs on the web thread, and is first imported there, when somebody looks."""
+
+import contextlib
+import gzip
+from http import HTTPStatus
+from pathlib import Path
+
+from raccoon.daemon.web.reply import Reply
+from raccoon.model.errors import Fault, RaccoonError
+from raccoon.model.job import parse_id
+from raccoon.store import database
+from raccoon.store import jobs as stored_jobs
+from raccoon.store.last_finished import last_finished
+from raccoon.web import pages, prometheus
+from raccoon.web.query import Query
+from raccoon.web.snapshot import Snapshot
+
+FINISHED_JOBS = 200
+_LAST_EVENTS = 100
+_STATUSES = {Fault.NOT_FOUND: HTTPStatus.NOT_FOUND, Fault.STORAGE: HTTPStatus.SERVICE_UNAVAILABLE}
+
+
+def render(snapshot: Snapshot, query: Query, store: Path) -> Reply:
+    status, content_type = HTTPStatus.OK, "text/html; charset=utf-8"
+    if query.view == "metrics":
+        content_type, body = prometheus.CONTENT_TYPE, prometheus.exposition(snapshot)
+    else:
+        try:
+            with database.storage_faults("cannot read the database"):
+                body = _page(snapshot, query, store)
+        except RaccoonError as error:
+            status = _STATUSES.get(error.code, HTTPStatus.BAD_REQUEST)
+            body = pages.refusal(snapshot, query, str(error))
+    return Reply(status, content_type, body, gzip.compress(body, 3))
+
+
+def _page(snapshot: Snapshot, query: Query, store: Path) -> bytes:
+    match query.view:
+        case "job":
+            with contextlib.closing(database.open_for_reading(store)) as db:
+                if (job := next(stored_jobs.named(db, *parse_id(query.id)), None)) is None:
+                    raise RaccoonError(f"there is no job {query.id}", Fault.NOT_FOUND)
+                events = stored_jobs.events(db, job)[-_LAST_EVENTS:]
+            return pages.job(snapshot, query, job, events)
+        case "queue" if query.show == "finished":
+            with contextlib.closing(database.open_for_reading(store)) as db:
+                return pages.queue(snapshot, query, last_finished(db, FINISHED_JOBS))
+        case "queue":
+            return pages.queue(snapshot, query, ())
+        case "node":
+            if query.name not in snapshot.nodes and query.name not in snapshot.hosts:
+                raise RaccoonError(f"there is no node {query.name!r}", Fault.NOT_FOUND)
+            return pages.node(snapshot, query)
+        case "nodes":
+            return pages.node_list(snapshot, query)
+        case "schedule":
+            return pages.schedule(snapshot, query)
+        case _:
+            return pages.cluster(snapshot, query)
