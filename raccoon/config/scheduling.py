@@ -10,8 +10,6 @@ from raccoon.config.values import Section, Word
 class SchedulingKeys(Section):
     scheduler: Literal["builtin", "maui"] = "builtin"
     """Who decides when and where jobs start."""
-    order: Literal["balanced", "fifo"] = "balanced"
-    """The order of waiting jobs. `balanced` lets short jobs go ahead, within bounds; `fifo` is arrival."""
     backfill: Literal["easy", "none"] = "easy"
     """`easy` lets a job start out of turn if it delays no reservation. `none` starts jobs strictly in order."""
     max_reservations: NonNegativeInt = 16

@@ -9,6 +9,8 @@ from raccoon.model import transitions
 from raccoon.model.job import NO_TASK, Job, Owner, Usage
 from raccoon.model.request import JobRequest
 from raccoon.model.states import State
+from raccoon.policy.engine import SitePolicy
+from raccoon.policy.site import Site
 from raccoon.sched.cluster import PREEMPTION
 from raccoon.sched.profile import NEVER
 from raccoon.sched.scheduler import Scheduler
@@ -38,23 +40,26 @@ class Summary(NamedTuple):
     utilisation: float
 
 
-def arrivals_of(trace: Trace, queue: str) -> list[Arrival]:
-    """The trace's user 7 becomes `user7`, and its group 3 both the group and the project `group3`."""
+def arrivals_of(trace: Trace, site: Site) -> list[Arrival]:
+    """The trace's user 7 is `user7` and its group 3 `group3`. The site may have a project `group3` and a `queue2`."""
     arrivals = []
     for number, record in enumerate(trace.records, 1):
         group = f"group{record.group}"
         owner = Owner(record.user, f"user{record.user}", record.group, group, (group,))
-        request = JobRequest(record.processors, record.wall_seconds, queue=queue, project=group)
+        queue = f"queue{record.queue}" if f"queue{record.queue}" in site.queues else ""
+        project = group if group in site.projects else ""
+        request = JobRequest(record.processors, record.wall_seconds, queue=queue, project=project)
         job = Job(str(number), number, NO_TASK, owner, request, trace.began_at + record.submitted_at)
         arrivals.append(Arrival(job, record.run_seconds))
     return arrivals
 
 
 class Simulation:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, site_policy: SitePolicy | None = None) -> None:
         self._scheduler = scheduler
-        # Each is given a job that has just changed, and the time. This is how a policy learns of usage.
-        self.on_change: list[Callable[[Job, float], None]] = []
+        self._site_policy = site_policy if site_policy and site_policy.watches_jobs else None
+        # Each is given a job that has just changed, and the time.
+        self.on_change: list[Callable[[Job, float], None]] = [self._site_policy.observe] if self._site_policy else []
         self._run_seconds: dict[str, float] = {}
         self._ends: list[tuple[float, int, Job]] = []
         self._starts = itertools.count()
@@ -70,6 +75,8 @@ class Simulation:
                 return self._runs
             while self._ends and self._ends[0][0] <= now:
                 self._end(heapq.heappop(self._ends)[-1], now)
+            if self._site_policy and self._site_policy.review(now):
+                scheduler.reconsider()
             while arrived < len(arrivals) and arrivals[arrived].job.submitted_at <= now:
                 job, self._run_seconds[job.id] = arrivals[arrived]
                 self._put(job, now)
@@ -89,6 +96,8 @@ class Simulation:
         for job in decisions.resumptions:
             self._run(transitions.resume(job, now), now)
         for job, _, _, shares in decisions.starts:
+            if self._site_policy:
+                job = job._replace(request=self._site_policy.placed(job.request))
             self._run(transitions.begin(transitions.start(job, shares, now), now), now)
 
     def _run(self, job: Job, now: float) -> None:

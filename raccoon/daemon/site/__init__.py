@@ -1,7 +1,1 @@
-"""A site's own policy: its queues' limits, allocations and the order of jobs."""
-
-from raccoon.daemon.core import Core
-
-
-def install(core: Core) -> None:
-    pass
+"""The site's policy in the daemon: its usage on disk, its moves of jobs, its filter program and its reports."""
