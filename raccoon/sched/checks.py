@@ -21,7 +21,7 @@ def shares_on(timeline: Timeline, job: Job, task_nodes: Sequence[str]) -> tuple[
         raise _refusal(job, f"it needs {job.request.processors} processors, not {len(task_nodes)}")
     cpus, demand = Counter(task_nodes), timeline.demand(job)
     for name in cpus:
-        if name not in timeline.profiles:
+        if name not in timeline.cluster.up:
             node = timeline.cluster.nodes.get(name)
             raise _refusal(job, f"node {name} is {node.state}" if node else f"there is no node {name[:80]!r}")
     suited, roomy = [], []
@@ -65,7 +65,7 @@ class Checks:
         booking = Booking(job, NOW, self.timeline.end_if_started(job), shares)
         for share in shares:
             if not self.timeline.takes_share(booking, share):
-                lack = "has no room for it" if share.node in self.timeline.profiles else "is not up"
+                lack = "has no room for it" if self.timeline.is_in_service(job, share.node) else "is not up"
                 raise _refusal(job, f"node {share.node} {lack}")
         return booking
 

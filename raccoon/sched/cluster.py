@@ -27,9 +27,10 @@ class Cluster:
         grace_seconds: float = 0,
     ) -> None:
         self.nodes, self.rules, self.share_factor, self.grace_seconds = nodes, rules, share_factor, grace_seconds
-        self.capacities = {
-            name: capacity(node, share_factor) for name, node in nodes.items() if node.state is NodeState.UP
-        }
+        self.up = dict.fromkeys(name for name, node in nodes.items() if node.state is NodeState.UP)
+        # These take no new job, but their suspended jobs may go on, or they would never empty.
+        self.drained = frozenset(name for name, node in nodes.items() if node.state is NodeState.DRAINED)
+        self.capacities = {name: capacity(nodes[name], share_factor) for name in (*self.up, *sorted(self.drained))}
         self.active: dict[str, Job] = {}
         self.preempted: dict[str, Job] = {}
         self._loads: defaultdict[str, dict[str, tuple[float, Room]]] = defaultdict(dict)
@@ -39,7 +40,7 @@ class Cluster:
         self._held: dict[str, Counter[str]] = {}
         self._used: Counter[str] = Counter()
         self._by_word: defaultdict[str, list[str]] = defaultdict(list)
-        for name in self.capacities:
+        for name in self.up:
             for word in {name, *nodes[name].properties}:
                 self._by_word[word].append(name)
         self.eligible = functools.lru_cache(maxsize=2048)(self._eligible)
@@ -99,7 +100,7 @@ class Cluster:
                 del self._holders[key], self._used[key]
 
     def profiles(self) -> dict[str, Profile]:
-        """Of the nodes that are up. The dictionary is the caller's own."""
+        """Of the nodes that are up or drained. The dictionary is the caller's own."""
         for name in self._outdated:
             self._profiles[name] = Profile.of(self.capacities[name], self._loads[name].values())
         self._outdated.clear()
@@ -116,7 +117,7 @@ class Cluster:
 
     def _eligible(self, where: Where) -> dict[str, None]:
         """The nodes that are up and will do, as an ordered set."""
-        names = self._by_word.get(where.words[0], ()) if where.words else self.capacities
+        names = self._by_word.get(where.words[0], ()) if where.words else self.up
         return dict.fromkeys(name for name in names if where.allows(self.nodes[name]))
 
     def _place_when_idle(self, demand: Demand) -> tuple[Share, ...] | None:

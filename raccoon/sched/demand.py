@@ -37,6 +37,16 @@ class Piece(NamedTuple):
     packs: bool = False  # several may go on one node
     node_memory_bytes: int = 0  # needed once on each node, however many go there
 
+    def needs_all_of(self, other: "Piece") -> bool:
+        """Then no room takes more of these than of the other."""
+        return (
+            self.cpus >= other.cpus
+            and self.memory_bytes >= other.memory_bytes
+            and self.node_memory_bytes >= other.node_memory_bytes
+            and self.gpus >= other.gpus
+            and (self.shared, self.exclusive, self.packs) == (other.shared, other.exclusive, other.packs)
+        )
+
     def fitting(self, room: Room) -> int:
         """How many of these a node with this room takes."""
         cpus, unowned, slots, memory, gpus, idle, unpromised = room

@@ -74,6 +74,9 @@ class Offers:
         end = max(start, timeline.now) + timeline.cluster.seconds_for(job)
         if start == NOW and (quota := timeline.lacking(quotas, end)):
             return Offer(f"waits for {quota.label}")
+        # Otherwise it would claim its quotas for as long as the nodes are down.
+        if quotas and timeline.cluster.place_when_idle(demand) is None:
+            return Offer(FOR_NODES_UP)
         restricted = any(piece.gpus or piece.where.limits for piece, _ in demand)
         offer = Offer()
         if choose_nodes or restricted or timeline.closures_against(job, start, end):
@@ -88,10 +91,9 @@ class Offers:
             return Offer("waits for the jobs ahead of it")
         if (shares := timeline.cluster.place_when_idle(demand)) is None:
             return Offer(FOR_NODES_UP)
-        if wanted.start == NOW:
-            if free := timeline.place_now(demand, timeline.vacancy(job, wanted.end)):
-                timeline.book(wanted._replace(shares=free))
-                return Offer("", _task_nodes(free))
+        if wanted.start == NOW and (free := timeline.place_now(demand, timeline.vacancy(job, wanted.end))):
+            timeline.book(wanted._replace(shares=free))
+            return Offer("", _task_nodes(free))
         booking = earliest(timeline, job, demand, quotas) if timeline.work < _MAX_SEARCH_WORK else None
         shares = booking.shares if booking else shares
         # The other scheduler starts the job as soon as these nodes are free, which may be at any moment.

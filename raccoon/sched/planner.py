@@ -116,6 +116,7 @@ class _Pass:
         self._asked_for = 0  # reservations of -R y jobs
         self._after_closures = 0
         self._has_first_in_line = False
+        self._promised = {booking.job.id: booking for booking in snapshot.promised}
         self._searches = 0
 
     def run(self) -> Decisions:
@@ -135,32 +136,41 @@ class _Pass:
             if self._has_first_in_line and not self._policy.backfill:
                 reached = len(order)
                 break
-            searches = self._searches - len(self._reservations)
-            if self._preemptions or (timeline.work > _MAX_WORK and (self._starts or searches >= _LEAST_SEARCHES)):
+            if self._preemptions or (timeline.work > _MAX_WORK and self._has_got_further()):
                 break
         resumed = [booking.job for booking in self._resumptions.values() if booking.start == NOW]
         wake_at = min((closure.end for closure in timeline.closures), default=NEVER)
         reservations = list(self._reservations.values())
         return Decisions(order, reached, self._starts, resumed, self._preemptions, reservations, self._reasons, wake_at)
 
+    def _has_got_further(self) -> bool:
+        searches = self._searches - len(self._reservations)
+        return bool(self._starts or searches >= _LEAST_SEARCHES or self._reservations.keys() - self._promised.keys())
+
     def _keep_appointments(self, order: Sequence[Job]) -> None:
         """One that is on time keeps its nodes, so that planning another afresh cannot take them."""
-        timeline = self._timeline
-        for booking in self._snapshot.promised:
-            job, start, end, shares = booking
-            if start != job.request.begin_at or start <= self._now or self._asked_for >= self._policy.max_reservations:
-                continue
-            quotas, names = self._cluster.rules.quotas_of(job), {share.node for share in shares}
-            if (
-                job in order[: len(self._snapshot.promised) + self._policy.max_reservations]
-                and timeline.has_room(booking)
-                and quota_opening(timeline, quotas, start, end - start) == start
-                and all(closure.nodes.isdisjoint(names) for closure in timeline.closures_against(job, start, end))
-                and all(names <= limit.nodes for limit in self._cluster.rules.limits_of(job.owner, job.request))
-            ):
-                timeline.book(booking, quotas)
-                self._reservations[job.id] = booking
-                self._asked_for += 1
+        for job in order[: len(self._promised) + self._policy.max_reservations] if self._promised else ():
+            if job.request.begin_at > self._now and self._may_ask(job):
+                booking = self._standing_promise(job)
+                if booking and booking.start == job.request.begin_at:
+                    self._timeline.book(booking, self._cluster.rules.quotas_of(job))
+                    self._reservations[job.id] = booking
+                    self._asked_for += 1
+
+    def _standing_promise(self, job: Job) -> Booking | None:
+        """The job's reservation from the pass before, if it can still be kept."""
+        timeline, rules = self._timeline, self._cluster.rules
+        if (booking := self._promised.get(job.id)) is None or booking.job != job or booking.start <= self._now:
+            return None
+        _, start, end, shares = booking
+        names = {share.node for share in shares}
+        stands = (
+            timeline.has_room(booking)
+            and quota_opening(timeline, rules.quotas_of(job), start, end - start) == start
+            and all(closure.nodes.isdisjoint(names) for closure in timeline.closures_against(job, start, end))
+            and all(names <= limit.nodes for limit in rules.limits_of(job.owner, job.request))
+        )
+        return booking if stands else None
 
     def _plan_resumption(self, job: Job) -> None:
         """A displaced job has its processors back before any job that could not displace it."""
@@ -217,7 +227,8 @@ class _Pass:
         if self._cluster.place_when_idle(demand) is None:
             timeline.work += len(timeline.profiles)
             return False
-        if (booking := earliest(timeline, job, demand, quotas)) is None:
+        kept = self._standing_promise(job) if timeline.work > _MAX_WORK else None
+        if (booking := kept or earliest(timeline, job, demand, quotas)) is None:
             return True
         if self._may_ask(job):
             self._asked_for += 1

@@ -1,6 +1,7 @@
 """The cluster from now on, with the starts and reservations that one round of planning has made so far."""
 
 from bisect import bisect_left, insort
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -30,7 +31,11 @@ class Vacancy:
         self.end, self.closed = end, closed
         self.rooms: dict[str, Room] = {}
         self.unused = 0  # processors in all
-        self.most: dict[Piece, int] = {}  # no more of each will fit
+        # The latest pieces of which too few fitted, and how many did. Room only shrinks, so that stays a bound.
+        self.shortages: defaultdict[Where, deque[tuple[Piece, int]]] = defaultdict(lambda: deque(maxlen=16))
+
+    def rules_out(self, piece: Piece, count: int) -> bool:
+        return any(most < count and piece.needs_all_of(other) for other, most in self.shortages.get(piece.where, ()))
 
     def note(self, name: str, room: Room) -> None:
         if earlier := self.rooms.get(name):
@@ -79,13 +84,13 @@ class Timeline:
         if self._selective:
             key += tuple([closure.admits(job) for closure in self._selective])
         if (vacancy := self._vacancies.get(key)) is None:
-            closed = frozenset[str]().union(*{closure.nodes for closure in self.closures_against(job, NOW, end)})
+            closed = self.cluster.drained.union(*{closure.nodes for closure in self.closures_against(job, NOW, end)})
             vacancy = self._survey(key, Vacancy(end, closed))
         return vacancy
 
     def present(self) -> Vacancy:
         """What is free at this instant, whatever is reserved or closed."""
-        return self._vacancies.get(()) or self._survey((), Vacancy(NOW, frozenset()))
+        return self._vacancies.get(()) or self._survey((), Vacancy(NOW, self.cluster.drained))
 
     def _survey(self, key: tuple[object, ...], vacancy: Vacancy) -> Vacancy:
         self._vacancies[key] = vacancy
@@ -96,13 +101,13 @@ class Timeline:
         return vacancy
 
     def place_now(self, demand: Demand, vacancy: Vacancy) -> tuple[Share, ...] | None:
-        if any(vacancy.most.get(piece, count) < count for piece, count in demand):
+        if any(vacancy.rules_out(piece, count) for piece, count in demand):
             return None
         supply = []
         for piece, count in demand:
             takes = self.supply(piece, vacancy.rooms)
-            vacancy.most[piece] = sum(takes.values())
-            if vacancy.most[piece] < count:
+            if (most := sum(takes.values())) < count:
+                vacancy.shortages[piece.where].appendleft((piece, most))
                 return None
             supply.append(_best_first(piece, count, takes, vacancy.rooms))
         return place(demand, supply)
@@ -157,15 +162,17 @@ class Timeline:
         return all(self.takes_share(booking, share) for share in booking.shares)
 
     def takes_share(self, booking: Booking, share: Share) -> bool:
-        """Whether the node is up and has room. A suspended job already has all but its processors."""
         job, start, end, _ = booking
-        if (profile := self.profiles.get(share.node)) is None:
-            return False
-        return bool(piece_of(job, share).fitting(profile.room(start, end)))
+        return self.is_in_service(job, share.node) and bool(
+            piece_of(job, share).fitting(self.profiles[share.node].room(start, end))
+        )
+
+    def is_in_service(self, job: Job, name: str) -> bool:
+        return name in (self.profiles if job.state is State.SUSPENDED else self.cluster.up)
 
 
 def piece_of(job: Job, share: Share) -> Piece:
-    """What a job needs to take up a share that is already chosen."""
+    """What a job needs to take up a share that is already chosen. A suspended one has all but its processors."""
     memory, gpus = (0, 0) if job.state is State.SUSPENDED else (share.memory_bytes, len(share.gpus))
     return Piece(Where((share.node,)), share.cpus, memory, gpus, job.request.shared, job.request.exclusive)
 

@@ -4,6 +4,7 @@ from raccoon.model.node import NodeState
 from raccoon.model.rules import Closure, NodeLimit, Quota
 from raccoon.model.states import State
 from raccoon.sched import scheduler
+from raccoon.sched.cluster import Cluster
 from tests.planning import GB, Bench, licences, make_job, nodes
 
 HOUR, DAY = 3600, 86400
@@ -275,3 +276,15 @@ def test_no_job_is_displaced_in_vain():
     standby, wide = bench.add(1, 400, queue="standby"), bench.add(2, at=10)
     bench.run()
     assert (bench.times(standby, State.RUNNING), bench.start(wide)) == ([0], 500)
+
+
+def test_a_drained_node_lets_its_suspended_job_go_on_but_takes_no_new_one():
+    machine = nodes(1, 2)
+    bench = preempting(machine, "suspend")
+    standby, _, new = bench.add(1, 1000, queue="standby"), bench.add(2, at=10), bench.add(1, at=10)
+    bench.run(until=10)
+    drained = {"n0": machine["n0"]._replace(state=NodeState.DRAINED)}
+    active = bench.scheduler.cluster.active.values()
+    bench.scheduler.configure(Cluster(drained, bench.rules, active), bench.scheduler.policy)
+    bench.simulation.run([])
+    assert (bench.times(standby, State.RUNNING), bench.start(new)) == ([0, 110], None)

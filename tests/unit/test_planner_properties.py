@@ -172,7 +172,7 @@ def test_the_earliest_start_is_the_first_moment_at_which_trying_every_one_finds_
         def fits(start, job=job, demand=demand, seconds=seconds):
             closed = {name for one in timeline.closures_against(job, start, start + seconds) for name in one.nodes}
             vacancy = timeline.present()
-            vacancy.most.clear()
+            vacancy.shortages.clear()
             vacancy.rooms = {
                 name: tuple(map(min, zip(*(profile.room(at, at) for at in range(start, start + seconds)), strict=True)))
                 for name, profile in timeline.profiles.items()

@@ -1,15 +1,21 @@
 #!/usr/bin/env python3
 """The CPU time of the longest scheduling pass over a long queue, for several kinds of queue.
 
+With --live, also how late a deferred job starts on a real instance that is saturated, with and without `-R y`.
 A pass is the longest that scheduling keeps a submission waiting. No two jobs are equal, which is the worst case.
 """
 
 import argparse
 import gc
+import os
 import random
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 
+from raccoon.client import Client
 from raccoon.model import transitions
 from raccoon.model.job import NO_TASK, Job, Owner, Share
 from raccoon.model.node import Node
@@ -99,15 +105,41 @@ def measure(name: str, scheduler: Scheduler) -> None:
     print(f"{name:<34}{len(costs):>7}{max(costs):>12.0f}{sum(costs):>10.0f}{submission:>15.1f}{outlook:>13.0f}")
 
 
+def lateness(reserve: bool) -> float:
+    with tempfile.TemporaryDirectory() as home:
+        command, environment = (
+            [os.path.join(os.path.dirname(sys.executable), "raccoon")],
+            os.environ | {"RACCOON_HOME": home},
+        )
+        subprocess.run(
+            [*command, "up", "--nodes", "2", "--cpus", "2"], env=environment, check=True, capture_output=True
+        )
+        try:
+            with Client(home) as client:
+                common = {"workdir": home, "mail_events": []}
+                for index in range(24):
+                    client.submit(["sleep", str(3 + index % 3)], processors=1, wall_seconds=6, **common)
+                due = time.time() + 20
+                deferred = client.submit(
+                    ["true"], processors=4, wall_seconds=6, begin_at=due, reserve=reserve, **common
+                )
+                return float(client.wait(deferred, 120)[0]["started_at"] - due)
+        finally:
+            subprocess.run([*command, "down", "--cancel"], env=environment, check=True, capture_output=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1_000)
     parser.add_argument("--jobs", type=int, default=10_000)
+    parser.add_argument("--live", action="store_true", help="also time deferred starts, which takes a minute")
     options = parser.parse_args()
     print(f"{options.jobs:,} queued jobs on {options.nodes:,} nodes of {CPUS} processors")
     print(f"{'queue':<34}{'passes':>7}{'longest ms':>12}{'total ms':>10}{'submission ms':>15}{'forecast ms':>13}")
     for name, (busy, request_for) in QUEUES.items():
         measure(name, build(options.nodes, options.jobs, busy, request_for))
+    if options.live:
+        print(f"a deferred job starts {lateness(True):.2f} s late with -R y, and {lateness(False):.2f} s late without")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ class Gate:
         self._core = core
         # Replaced whole, so any thread may read it. It trails the queue by a moment.
         self.plan = Plan()
+        self.polled_at: float | None = None  # when Maui last asked for jobs, on the monotonic clock
         # Called when something has changed that may let a job start.
         self.on_opportunity: list[Callable[[], None]] = []
         # Features that are installed later add rules, so the cluster is first read when it is first needed.

@@ -17,6 +17,14 @@ from raccoon.sched.explain import Explanation, explain
 from raccoon.sched.planner import FOR_TURN
 from raccoon.sched.wording import clock, listed
 
+_MAUI_SILENT_SECONDS = 120
+
+
+def _for_maui(gate: Gate) -> str:
+    if gate.polled_at is not None and time.monotonic() - gate.polled_at < _MAUI_SILENT_SECONDS:
+        return FOR_MAUI
+    return "waits for Maui, which is not polling Raccoon; an administrator should check that it is running"
+
 
 class WaitingReasons(Mapping[str, str]):
     """Worked out when asked for, so that it costs a pass nothing. Any thread may read it: each step is one look-up."""
@@ -30,7 +38,8 @@ class WaitingReasons(Mapping[str, str]):
             return _own_cause(job)
         if job.request.begin_at > (now := time.time()):
             return f"waits for its start time, {clock(job.request.begin_at, now)}"
-        return self._gate.reason(job_id) or FOR_TURN
+        reason = self._gate.reason(job_id) or FOR_TURN
+        return _for_maui(self._gate) if reason == FOR_MAUI else reason
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._waiting))
@@ -54,8 +63,11 @@ def _explain(core: Core, gate: Gate, job: Job) -> Explanation:
         return Explanation(state.replace("is cleanup", "is in cleanup") + (f": {job.reason}" if job.reason else ""))
     if job.awaits_dependencies:
         return Explanation(_own_cause(job))
-    now, otherwise = time.time(), FOR_TURN if core.settings.scheduler == "builtin" else FOR_MAUI
-    return explain(gate.scheduler.snapshot(now, forecast.DEPTH), job, now, otherwise)
+    now, otherwise = time.time(), FOR_TURN if core.settings.scheduler == "builtin" else _for_maui(gate)
+    explanation = explain(gate.scheduler.snapshot(now, forecast.DEPTH), job, now, otherwise)
+    # When Maui will act on a job that could start is not known here.
+    is_up_to_maui = otherwise != FOR_TURN and explanation.sentence.startswith(otherwise)
+    return Explanation(otherwise) if is_up_to_maui else explanation
 
 
 def install(core: Core, gate: Gate) -> None:
