@@ -83,3 +83,8 @@ def selected(default: Instance | None = None) -> Instance:
         return default
     own = personal()
     return own if os.path.exists(own.up_marker) else SYSTEM
+
+
+def selected_even_if_down() -> Instance:
+    """For commands that need no daemon: where there is no system instance, the personal one."""
+    return selected(None if os.path.exists(SYSTEM.settings_file) or os.path.exists(SYSTEM.home) else personal())

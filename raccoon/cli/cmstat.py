@@ -67,7 +67,9 @@ def _stat() -> int:
         if options.json:
             print_json({"jobs": jobs})
         return 0 if all(job["state"] == State.COMPLETED for job in jobs) else REFUSED
-    if options.outcome:
+    if options.outcome and options.json:
+        print_json({"jobs": [{"id": job_id, "outcome": _outcome(connection, job_id)} for job_id in options.ids]})
+    elif options.outcome:
         for job_id in options.ids:
             print(_outcome(connection, job_id))
     elif options.why:

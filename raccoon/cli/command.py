@@ -98,6 +98,11 @@ def print_json(body: Mapping[str, Any]) -> None:
 
 
 def run(command: Callable[[], int | None]) -> NoReturn:
+    # A closed standard stream's number would go to the next socket.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) < 3:
+        setattr(sys, ("stdin", "stdout", "stderr")[descriptor], os.fdopen(descriptor, "w" if descriptor else "r"))
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -113,4 +118,9 @@ def run(command: Callable[[], int | None]) -> NoReturn:
     except OSError as error:
         say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         status = REFUSED
+    # What could not be written must not be tried again at exit, with a traceback.
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os._exit(status)
     sys.exit(status)

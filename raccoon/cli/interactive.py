@@ -19,7 +19,7 @@ from raccoon.client.connection import Connection
 from raccoon.shepherd.records import TERMINAL
 
 _ATTACH_PAUSE_SECONDS = 0.02
-_CHUNK_BYTES = 65536
+_CHUNK_BYTES = 4000  # a terminal drops what passes 4,095 bytes in a line
 _END_OF_INPUT = b"\x04"
 
 
@@ -28,6 +28,7 @@ def attach(connection: Connection, job_id: str, quiet: bool) -> int:
         remote.attach(connection.master, connection.instance, job_id, quiet)
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    shepherd = None
     try:
         if not quiet and connection.call("wait", [job_id], 1, 1, "start"):
             say(f"job {job_id} is waiting for its nodes; Ctrl-C cancels it")
@@ -36,7 +37,9 @@ def attach(connection: Connection, job_id: str, quiet: bool) -> int:
             with shepherd:
                 _use_terminal(shepherd)
     except KeyboardInterrupt:
-        connection.call("cancel", [job_id])
+        # Once attached, closing the socket is the hang-up that ends the job.
+        if shepherd is None:
+            connection.call("cancel", [job_id])
         raise
     listing.wait_for(connection, [job_id])
     job = _look_up(connection, job_id)
@@ -77,7 +80,9 @@ def _mirroring(master: int) -> Iterator[None]:
     """Give the job's terminal this one's modes and size, and let every key through to it."""
     if not os.isatty(0):
         modes = termios.tcgetattr(master)
-        modes[tty.LFLAG] &= ~termios.ECHO
+        modes[tty.IFLAG] &= ~(termios.ICRNL | termios.IXON)
+        modes[tty.LFLAG] &= ~(termios.ECHO | termios.ISIG | termios.IEXTEN)
+        modes[tty.CC][termios.VERASE] = modes[tty.CC][termios.VKILL] = b"\0"
         modes[tty.OFLAG] &= ~termios.ONLCR
         termios.tcsetattr(master, termios.TCSANOW, modes)
         yield
@@ -128,5 +133,7 @@ def _relay(master: int) -> bool:
             if from_terminal:
                 return True
             input_open = False
+        elif 0 in readable and not from_terminal and not typed.endswith(b"\n"):
+            typed += _END_OF_INPUT  # within a line, it hands over what there is
         if not (input_open or readable or typed):
             typed = _END_OF_INPUT

@@ -57,7 +57,7 @@ class Client:
         """
         answer = self._connection.call("submit", submission.prepare(argv, environment, fields))
         _warn(answer)
-        return str(answer["id"])
+        return answer["id"] or ""
 
     def cancel(self, ids: Ids) -> None:
         """Cancel jobs or whole arrays. If some are refused, the others are still cancelled."""

@@ -54,14 +54,14 @@ def resolve_paths(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def exact_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: exact(value) if isinstance(value, str) else value for key, value in fields.items()}
+    return {key: exact(value) if isinstance(value, str | os.PathLike) else value for key, value in fields.items()}
 
 
 def prepare(argv: Sequence[Word], environment: Mapping[str, str] | None, fields: Mapping[str, Any]) -> dict[str, Any]:
     """The struct for the `submit` method."""
     if isinstance(argv, str | bytes):
         raise RaccoonError("give the command as a list of words, such as ['sh', '-c', 'echo hello']")
-    variables = own_environment() if environment is None else environment
+    variables = own_environment() if environment is None else dict(map(_decoded, environment.items()))
     job = resolve_paths({**fields, "workdir": fields.get("workdir") or current_folder()})
     job["argv"] = [os.fsdecode(word) for word in argv]
     search_path = variables.get("PATH", os.defpath)
@@ -82,6 +82,11 @@ def prepare_changes(fields: Mapping[str, Any]) -> dict[str, Any]:
     if missing := list(paths.missing_new_folders(changes)):
         raise RaccoonError("\n".join(missing))
     return exact_fields(changes)
+
+
+def _decoded(variable: tuple[str | bytes, object]) -> tuple[str, str]:
+    name, value = variable
+    return os.fsdecode(name), os.fsdecode(value) if isinstance(value, bytes) else str(value)
 
 
 def _umask() -> int:

@@ -105,8 +105,12 @@ def prepare_home(instance: Instance) -> None:
         raise RaccoonError(
             f"{instance.home} belongs to another user; run the daemon as that user, or use another folder"
         )
-    # Other users have to reach the socket, and their jobs' files.
-    instance.home.chmod(0o755 if instance.serves_everyone else 0o700)
+    # Other users have to reach the socket, and their jobs' files. A folder with other uses keeps its mode.
+    own = (instance.settings_file, instance.logs, instance.layout_file)
+    if all(entry in own or entry.suffix == ".lock" for entry in instance.home.iterdir()):
+        instance.home.chmod(0o755 if instance.serves_everyone else 0o700)
+    elif instance.serves_everyone and instance.home.stat().st_mode & 0o022:
+        log.warning("whoever may write to %s can change the settings of a daemon that runs as root", instance.home)
     instance.private.mkdir(mode=0o700, exist_ok=True)
     instance.logs.mkdir(mode=0o700, exist_ok=True)
 

@@ -3,10 +3,11 @@
 A verdict follows from committed state alone, so one that a crash cut short is reached again at the next start.
 """
 
+import dataclasses
 import fnmatch
+import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import Update
@@ -25,16 +26,29 @@ _DIALECTS_WITH_NAMES = ("sge", "lsf")
 _Name = tuple[int, str]  # a uid and a job name
 
 
-class _Waiter(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Waiter:
     """The tasks of an array wait as one."""
 
     number: int
     name: _Name
-    dependencies: tuple[Dependency, ...]
+    dependencies: tuple[Dependency, ...] = dataclasses.field(hash=False)
 
-    def watched(self) -> Iterator[int | _Name]:
+    @functools.cached_property
+    def by_number(self) -> dict[int, list[tuple[str, str]]]:
+        """Each kind and id that it waits for."""
+        found: dict[int, list[tuple[str, str]]] = {}
         for kind, ids in self.dependencies:
-            yield from [self.name] if kind == "singleton" else (parse_id(job_id)[0] for job_id in ids)
+            for job_id in ids:
+                found.setdefault(parse_id(job_id)[0], []).append((kind, job_id))
+        return found
+
+    @property
+    def is_singleton(self) -> bool:
+        return any(kind == "singleton" for kind, _ in self.dependencies)
+
+    def watched(self) -> list[int | _Name]:
+        return [*self.by_number, *([self.name] if self.is_singleton else [])]
 
 
 class _NeverMet(Exception):
@@ -57,7 +71,9 @@ class Dependencies:
         self._ids: dict[_Waiter, set[str]] = {}
         self._watchers: dict[int | _Name, set[_Waiter]] = {}
         self._live_numbers: dict[_Name, Counter[int]] = {}
-        self._due: set[_Waiter] = set()
+        # The job numbers that still keep each waiting; and those of which there is news.
+        self._open: dict[_Waiter, set[int]] = {}
+        self._due: dict[_Waiter, set[int]] = {}
         self._on_commit([Update(None, job, "") for job in core.ledger.jobs.values()])
         core.ledger.after_commit.append(self._on_commit)
 
@@ -125,9 +141,11 @@ class Dependencies:
             if old != new:
                 self._move(after.id, old, new)
             if before is not None and self._watchers:
-                self._due.update(self._watchers.get(after.number, ()))
+                for waiter in self._watchers.get(after.number, ()):
+                    self._due.setdefault(waiter, set()).add(after.number)
                 if after.state in FINAL or before.request.name != after.request.name:
-                    self._due.update(self._watchers.get(_name_of(before), ()))
+                    for waiter in self._watchers.get(_name_of(before), ()):
+                        self._due.setdefault(waiter, set())
         if self._due and was_idle:
             self._core.wiki.post(self._judge)
 
@@ -148,25 +166,26 @@ class Dependencies:
         if old is not None:
             self._ids[old].remove(job_id)
             if not self._ids[old]:
-                del self._ids[old]
-                for key in set(old.watched()):
+                del self._ids[old], self._open[old]
+                for key in old.watched():
                     self._watchers[key].remove(old)
                     if not self._watchers[key]:
                         del self._watchers[key]
         if new is not None:
             if new not in self._ids:
                 self._ids[new] = set()
-                self._due.add(new)
+                self._open[new] = set()
+                self._due[new] = set(new.by_number)
                 for key in new.watched():
                     self._watchers.setdefault(key, set()).add(new)
             self._ids[new].add(job_id)
 
     def _judge(self) -> None:
-        due, self._due = self._due, set()
+        due, self._due = self._due, {}
         verdicts: dict[_Waiter, str] = {}
-        for waiter in sorted(due & self._ids.keys()):
+        for waiter in sorted(due.keys() & self._ids.keys(), key=lambda waiter: waiter.number):
             try:
-                if self._all_met(waiter):
+                if self._all_met(waiter, due[waiter]):
                     verdicts[waiter] = ""
             except _NeverMet as cause:
                 verdicts[waiter] = f"its dependency can no longer be met: {cause}"
@@ -181,14 +200,16 @@ class Dependencies:
                         else:
                             change.put(job._replace(awaits_dependencies=False), "eligible", "its dependencies are met")
         except RaccoonError:
-            self._due |= due
+            self._due = due
             raise
 
-    def _all_met(self, waiter: _Waiter) -> bool:
-        # A list, so that one that can never be met is seen even behind one that is still open.
-        met = [self._is_met(kind, job_id) for kind, ids in waiter.dependencies for job_id in ids]
-        is_singleton = any(kind == "singleton" for kind, _ in waiter.dependencies)
-        return all(met) and not (is_singleton and any(self._earlier_namesakes(waiter)))
+    def _all_met(self, waiter: _Waiter, news: set[int]) -> bool:
+        still_open = self._open[waiter]
+        for number in news:
+            # A list, so that one that can never be met is seen even behind one that is still open.
+            met = [self._is_met(kind, job_id) for kind, job_id in waiter.by_number[number]]
+            still_open.discard(number) if all(met) else still_open.add(number)
+        return not still_open and not (waiter.is_singleton and any(self._earlier_namesakes(waiter)))
 
     def _is_met(self, kind: str, job_id: str) -> bool:
         live = self._live(job_id)

@@ -36,6 +36,7 @@ class Health:
             "home": str(self._core.instance.home),
             "started_at": self._started_at,
             "threads": threads,
+            "storage_fault": self._core.ledger.storage_fault,
             "endpoints": self._core.listeners.endpoints,
             "jobs": {"waiting": len(self._core.ledger.waiting), "active": len(self._core.ledger.active)},
         }

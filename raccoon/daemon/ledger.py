@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import NO_TASK, Job, parse_id
+from raccoon.model.request import JobRequest
 from raccoon.model.states import ACTIVE, FINAL, MOVES, WAITING
 from raccoon.store import jobs as stored_jobs
 from raccoon.store.database import transaction
@@ -37,6 +38,7 @@ class Change:
         self.updates: list[Update] = []
         self._ledger = ledger
         self._latest: dict[str, Job] = {}
+        self._request_ids: dict[tuple[int, JobRequest], int | None] = {}
 
     def current(self, job: Job) -> Job:
         """The job as this transaction has left it so far."""
@@ -55,7 +57,11 @@ class Change:
         if job.state is not before.state:
             assert job.state in MOVES[before.state], f"job {job.id} cannot go from {before.state} to {job.state}"
             event = event or job.state.value
-        stored_jobs.update(self.db, job, before.request)
+        stored_jobs.update(self.db, job)
+        if job.request != before.request:
+            if (key := (job.number, job.request)) not in self._request_ids:
+                self._request_ids[key] = stored_jobs.add_request(self.db, job)
+            stored_jobs.set_request(self.db, job, self._request_ids[key])
         if event:
             entry = stored_jobs.Event(self.now, event, job.reason if detail is None else detail)
             stored_jobs.add_event(self.db, job, entry)
@@ -75,6 +81,7 @@ class Ledger:
         self.before_commit: list[Callable[[Change, Sequence[Update]], None]] = []
         # After it: these keep memory in step. To change jobs, they post a task.
         self.after_commit: list[Callable[[Sequence[Update]], None]] = []
+        self.storage_fault: str | None = None  # why the last change was refused, until one is written
         self._arrays: dict[int, dict[str, Job]] = {}
         for job in stored_jobs.live(db):
             self._remember(job)
@@ -91,6 +98,11 @@ class Ledger:
             return jobs
         raise unknown_job(job_id)
 
+    def unfinished(self, job_id: str) -> list[Job]:
+        """The job or the array's unfinished tasks, from memory; if there are none, the first finished one."""
+        first = self.first(job_id)
+        return list(self.live_tasks(first.number).values() if "_" not in job_id else ()) or [first]
+
     def first(self, job_id: str) -> Job:
         """The job, or the first task of an array."""
         if job := self.jobs.get(job_id) or next(stored_jobs.named(self.db, *parse_id(job_id)), None):
@@ -100,13 +112,16 @@ class Ledger:
     @contextlib.contextmanager
     def change(self) -> Iterator[Change]:
         change = Change(self)
-        with transaction(self.db):
-            yield change
-            seen = 0
-            while fresh := change.updates[seen:]:
-                seen += len(fresh)
-                for hook in self.before_commit:
-                    hook(change, fresh)
+        try:
+            with transaction(self.db):
+                yield change
+                self._run_hooks(change)
+        except RaccoonError as error:
+            if error.code is Fault.STORAGE:
+                self.storage_fault = str(error)
+            raise
+        if change.updates:
+            self.storage_fault = None
         for update in change.updates:
             self._remember(update.after)
         for listener in self.after_commit if change.updates else ():
@@ -115,6 +130,13 @@ class Ledger:
             except Exception:
                 # The change is on disk, so its caller must not be told that it failed.
                 log.exception("a listener failed")
+
+    def _run_hooks(self, change: Change) -> None:
+        seen = 0
+        while fresh := change.updates[seen:]:
+            seen += len(fresh)
+            for hook in self.before_commit:
+                hook(change, fresh)
 
     def put(self, job: Job, event: str = "") -> None:
         """Commit one job."""

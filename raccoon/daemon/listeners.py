@@ -44,4 +44,5 @@ class Listeners:
                 log.warning("port %d is now taken, so the %s endpoint moves to another", saved[name], name)
         saved[name] = port = self._bind(host, 0, factory)
         write_durably(str(self._ports_file), json.dumps(saved).encode())
+        self._ports_file.chmod(0o644)
         return port

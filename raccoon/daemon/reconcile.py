@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from raccoon.daemon import clock
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import Update
-from raccoon.daemon.nodes.job_spec import build_spec
+from raccoon.daemon.nodes.job_spec import build_spec, job_tag
 from raccoon.daemon.nodes.leases import Leases
 from raccoon.daemon.shepherd_link import ShepherdLink
 from raccoon.launch.launcher import Launcher
@@ -96,7 +96,7 @@ class Reconciler:
         if not attempt.is_claimed():
             if job.state is not State.STARTING:
                 # Its folder was removed under it. It has run, so it must not run again.
-                attempt.mark_claimed()
+                attempt.mark_claimed(job_tag(job, attempt))
             elif job.outcome is not None:
                 self._ledger.put(transitions.end(job, None, "", time.time(), usage=Usage()))
                 return

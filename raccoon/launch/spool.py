@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shutil
 import socket
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,7 @@ from pathlib import Path
 from raccoon import sockets
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job
-from raccoon.shepherd import records
+from raccoon.shepherd import claim, records
 
 _FORMAT_FILE = "format"
 _PASS_THROUGH = 0o711
@@ -41,8 +42,8 @@ class Attempt:
     def is_claimed(self) -> bool:
         return os.path.exists(self.path(records.CLAIMED))
 
-    def mark_claimed(self) -> None:
-        os.close(records.private(self.path(records.CLAIMED), os.O_WRONLY | os.O_CREAT))
+    def mark_claimed(self, tag: str) -> None:
+        os.close(claim.claim(self.folder, tag))
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[int | None]:
@@ -77,14 +78,22 @@ class Attempt:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
+def _is_attempt(entry: Path) -> bool:
+    return re.fullmatch(r"[0-9]+(_[0-9]+)?\.[0-9]+", entry.name) is not None and entry.is_dir()
+
+
 class Spool:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(exist_ok=True)
-        folder.chmod(_PASS_THROUGH)
         marker = folder / _FORMAT_FILE
         if not marker.exists():
+            if any(not entry.name.startswith(_FORMAT_FILE) and not _is_attempt(entry) for entry in folder.iterdir()):
+                raise RaccoonError(
+                    f"{folder} holds files that are not Raccoon's; give the instance a folder of its own"
+                )
             records.write_durably(str(marker), b"%d\n" % records.SPOOL_FORMAT)
+        folder.chmod(_PASS_THROUGH)
         found = marker.read_text("ascii", "replace").strip()
         if found != str(records.SPOOL_FORMAT):
             raise RaccoonError(
@@ -100,7 +109,7 @@ class Spool:
         """Clear the folders that a crash left behind after their jobs were finished."""
         wanted = {self.attempt(job).folder for job in jobs}
         for entry in self._folder.iterdir():
-            if entry.is_dir() and str(entry) not in wanted:
+            if _is_attempt(entry) and str(entry) not in wanted:
                 attempt = Attempt(str(entry))
                 with contextlib.suppress(OSError), attempt.lock() as held:
                     if held is not None:

@@ -17,6 +17,11 @@ class Array(NamedTuple):
     ranges: tuple[tuple[int, int, int], ...]  # first, last, step
     max_running: int | None = None
 
+    @property
+    def size(self) -> int:
+        """An index that is given twice counts twice."""
+        return sum(len(range(first, last + 1, step)) for first, last, step in self.ranges)
+
     def indices(self) -> Iterator[int]:
         for first, last, step in self.ranges:
             yield from range(first, last + 1, step)

@@ -42,8 +42,8 @@ def sweep(folder: str) -> Exit:
         words = file.read().decode().split()
     if len(words) >= 2 and words[1] != processes.boot_id():
         return Exit("lost", "the master was restarted while the job ran", time.time())
-    if len(words) == 4:
-        _kill_orphans(tag=words[0], first=(int(words[2]), int(words[3])))
+    if words:
+        _kill_orphans(tag=words[0], first=(int(words[2]), int(words[3])) if len(words) == 4 else (0, 0))
     return Exit("lost", "its shepherd died, so its result is unknown; its processes were ended", time.time())
 
 

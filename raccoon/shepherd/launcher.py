@@ -4,6 +4,7 @@ A request is a spool folder's path, with the folder's held lock and its listenin
 dies, both close, and the daemon asks a new one. It ends when the daemon does.
 """
 
+import contextlib
 import gc
 import json
 import os
@@ -60,9 +61,11 @@ def _shepherd(folder: str, control: socket.socket) -> None:
 
 def _write_users_files(folder: str, spec: records.Spec) -> None:
     for name, text in spec.files.items():
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{folder}/{name}")
         with open(f"{folder}/{name}", "wb", opener=records.private) as file:
             file.write(text.encode("utf-8", "surrogateescape"))
-            os.fchmod(file.fileno(), 0o700)
+            os.fchmod(file.fileno(), 0o500)
             os.fchown(file.fileno(), spec.uid, -1)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from raccoon.model.job import NO_TASK, Job, Share, Usage, format_id
-from raccoon.model.request import JobRequest
 from raccoon.model.states import FINAL, State
 from raccoon.model.text import printable
 from raccoon.store.encoding import decode_owner, decode_request, encode_request
@@ -16,8 +15,9 @@ _CHANGING = (
     " suspended_seconds, outcome, exit_code, signal, cpu_seconds, peak_memory_bytes, wall_seconds"
 )
 _SELECT = (
-    f"SELECT number, task, owner, coalesce(jobs.request, submissions.request), submitted_at, {_CHANGING}"
+    f"SELECT number, task, owner, coalesce(altered, request), submitted_at, {_CHANGING}"
     " FROM jobs CROSS JOIN submissions USING (number)"
+    " LEFT JOIN (SELECT id, altered FROM altered_requests) ON id = altered_request"
 )
 _SELECT_UNSUCCESSFUL = _SELECT.replace("FROM jobs", "FROM jobs INDEXED BY unsuccessful_jobs")
 _UPDATE = f"UPDATE jobs SET (live, {_CHANGING}) = ({', '.join('?' * 18)}) WHERE number = ? AND task = ?"
@@ -38,7 +38,7 @@ def insert(db: sqlite3.Connection, jobs: Iterable[Job]) -> None:
     )
 
 
-def update(db: sqlite3.Connection, job: Job, earlier_request: JobRequest) -> None:
+def update(db: sqlite3.Connection, job: Job) -> None:
     db.execute(
         _UPDATE,
         (
@@ -62,11 +62,16 @@ def update(db: sqlite3.Connection, job: Job, earlier_request: JobRequest) -> Non
             job.task,
         ),
     )
-    if job.request != earlier_request:
-        db.execute(
-            "UPDATE jobs SET request = ? WHERE number = ? AND task = ?",
-            (encode_request(job.request), job.number, job.task),
-        )
+
+
+def add_request(db: sqlite3.Connection, job: Job) -> int | None:
+    """Keep an altered request, and return its id for `set_request`."""
+    values = job.number, encode_request(job.request)
+    return db.execute("INSERT INTO altered_requests (number, altered) VALUES (?, ?)", values).lastrowid
+
+
+def set_request(db: sqlite3.Connection, job: Job, request_id: int | None) -> None:
+    db.execute("UPDATE jobs SET altered_request = ? WHERE number = ? AND task = ?", (request_id, job.number, job.task))
 
 
 def _job(row: Sequence[Any]) -> Job:
@@ -132,6 +137,12 @@ def first_unsuccessful(db: sqlite3.Connection, number: int, task: int) -> Job | 
     """This job, or a task of this array, if it has ended without completing."""
     clauses = "WHERE number = ? AND ? IN (task, -1) AND NOT live AND state != 'completed' LIMIT 1"
     return next(map(_job, db.execute(f"{_SELECT_UNSUCCESSFUL} {clauses}", (number, task))), None)
+
+
+def was_cancelled(db: sqlite3.Connection, number: int, task: int) -> bool:
+    """This job, or any task of this array."""
+    query = "SELECT 1 FROM jobs WHERE number = ? AND task BETWEEN ? AND ? AND state = 'cancelled' LIMIT 1"
+    return db.execute(query, (number, task, 2**31 if task == NO_TASK else task)).fetchone() is not None
 
 
 def count_states(db: sqlite3.Connection, number: int) -> dict[State, int]:

@@ -45,7 +45,7 @@ def payload(db: sqlite3.Connection, number: int) -> Payload:
 
 def remove(db: sqlite3.Connection, number: int) -> None:
     (digest,) = db.execute("SELECT environment FROM payloads WHERE number = ?", (number,)).fetchone()
-    for table in ("submissions", "payloads", "jobs", "events"):
+    for table in ("submissions", "payloads", "altered_requests", "jobs", "events"):
         db.execute(f"DELETE FROM {table} WHERE number = ?", (number,))
     db.execute(
         "DELETE FROM environments WHERE digest = :digest"

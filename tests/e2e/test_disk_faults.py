@@ -29,6 +29,7 @@ def test_a_full_disk_refuses_plainly_keeps_earlier_jobs_and_recovers(site):
     fill(site)
     assert "no space is left" in site.run("cmsubmit", "-p1", "-t1", "true", status=1).stderr
     assert "no space is left" in site.run("cmcancel", queued, status=1).stderr
+    assert "no space is left" in site.run("raccoon", "status", status=1).stderr
     (site.work / "go").touch()
     until(lambda: process_state(pid) is None, "the job to end on the full disk")
     assert [job["id"] for job in site.json("cmstat", "--all")["jobs"]] == [running, queued]
@@ -37,6 +38,7 @@ def test_a_full_disk_refuses_plainly_keeps_earlier_jobs_and_recovers(site):
     assert site.json("cmstat", running)["jobs"][0]["exit_code"] == 5
     assert site.line("runs") == "ran"
     assert site.shell("true", "--wait") == "3"
+    site.run("raccoon", "status")
 
 
 def test_a_disk_that_refuses_every_write_does_the_same(sandbox):

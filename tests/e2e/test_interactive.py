@@ -102,6 +102,11 @@ def test_piped_input_reaches_an_interactive_program_and_ends(cluster):
     assert result.stdout == "ONE\nTWO"
 
 
+def test_long_piped_lines_arrive_whole(cluster):
+    text = "x\x7f\x03\r" * 5000 + "\n"
+    assert cluster.run("cmsubmit", "-q", "-I", "-p1", "-t5", "wc", "-c", input=text).stdout == f"{len(text)}\n"
+
+
 @pytest.mark.parametrize(("answer", "status"), [("\n", 0), ("n\n", 1)])
 def test_on_a_terminal_it_asks_first(cluster, terminal, answer, status):
     asked = terminal("cmsubmit", "-p1", "-t5", "sleep", "600")

@@ -166,7 +166,7 @@ def test_a_path_that_vanishes_before_the_start_is_named_in_the_reason(cluster):
         ("-p1 -t1 -c bach true", 1, "no queue 'bach'"),
         ("-p1 -t1 -g no-such-group true", 1, "no group 'no-such-group'"),
         ("-p5 -t1 true", 1, "5 processors"),
-        ("-p1 -t1 -M a;b true", 1, "expected addresses"),
+        ("-p1 -t1 -M a;b true", 1, "expected mail addresses"),
         ("-p1 true", 2, "a time limit"),
         ("-t1 true", 2, "number of processors"),
         ("-p1 -t1", 2, "no program"),
@@ -204,6 +204,11 @@ def test_a_json_dry_run_needs_no_daemon_and_applies_no_defaults(site):
     expected = {"processors": 8, "nodes": 2, "ppn": 4, "wall_seconds": 86400, "memory_bytes": 4 << 30}
     expected |= {"memory_scope": "job", "mail_events": [], "queue": None, "name": None, "begin": None, "array": None}
     assert {key: request[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(("redirection", "status"), [(">&-", 0), ("<&- 2>&-", 0), (">/dev/full", 1)])
+def test_a_closed_or_full_stream_gives_no_traceback(cluster, redirection, status):
+    assert "Exception" not in cluster.run("sh", "-c", f"cmstat {redirection}", status=status).stderr
 
 
 def test_quiet_prints_nothing(cluster):

@@ -87,11 +87,30 @@ def test_a_job_whose_spool_folder_was_removed_is_not_run_again(running):
     running.reaches(job_id, "running")
     pids = running.line("runs")
     running.kill_daemon()
-    for pid in pids.split():
-        os.kill(int(pid), signal.SIGKILL)
+    shepherd, pid = map(int, pids.split())
+    os.kill(shepherd, signal.SIGKILL)
     shutil.rmtree(running.home / "spool" / f"{job_id}.1")
     assert running.up().ended(job_id)["state"] == "lost"
-    assert running.line("runs") == pids
+    assert (running.line("runs"), process_state(pid)) == (pids, None)
+
+
+def test_a_folder_with_other_uses_is_not_cleaned_or_opened_up(site):
+    letter = site.home / "spool" / "mail" / "ann"
+    letter.parent.mkdir(parents=True)
+    letter.write_text("dear")
+    site.home.chmod(0o750)
+    assert "files that are not Raccoon's" in site.run("raccoon", "up", status=1).stderr
+    assert (letter.read_text(), site.home.stat().st_mode & 0o777) == ("dear", 0o750)
+
+
+def test_down_stays_with_the_personal_instance_once_that_is_down(site):
+    site.home = site.work.parent / ".local/state/raccoon"
+    del site.env["RACCOON_HOME"]
+    site.up().shell("echo $$ > pid; exec sleep 600")
+    pid = int(site.line("pid"))
+    site.run("raccoon", "down")
+    site.run("raccoon", "down", "--cancel")
+    assert process_state(pid) is None
 
 
 def test_commands_wait_out_a_restart(running):

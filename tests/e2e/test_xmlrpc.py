@@ -8,7 +8,7 @@ import pytest
 
 from raccoon import sockets
 from raccoon.model.errors import Fault
-from tests.harness import ROOT
+from tests.harness import ROOT, until
 
 
 def post(site, body, headers=()):
@@ -76,6 +76,7 @@ def test_a_bad_body_gets_a_clear_fault_and_service_goes_on(cluster, case):
         ("cancel", [], Fault.BAD_CALL, "cancel takes (ids)"),
         ("cancel", [{"a": 1}], Fault.INVALID, "ids"),
         ("status", [{"ids": ["99999999"]}], Fault.NOT_FOUND, "no job 99999999"),
+        ("wait", [["99999999"], 1, 30], Fault.NOT_FOUND, "no job 99999999"),
         ("submit", [{"argv": []}], Fault.INVALID, "job.argv"),
         ("submit", [{"argv": ["a"], "workdir": "here"}], Fault.INVALID, "absolute path"),
         ("submit", [{"argv": [b"a\0b"], "workdir": "/"}], Fault.INVALID, "NUL"),
@@ -108,3 +109,16 @@ def test_unfinished_bodies_are_capped_and_given_back(cluster):
     for connection in stalled:
         connection.close()
     assert post(cluster, wrapped("<value><struct></struct></value>") + b" " * size)["jobs"] == []
+
+
+def test_unread_answers_are_capped_and_given_back(site):
+    job = {"argv": ["true"], "workdir": "/" + "w" * 4000, "hold": True, "array": {"ranges": [[1, 2000, 1]]}}
+    call(site.up(), "submit", job)
+    body = xmlrpc.client.dumps((), "status_json").encode()
+    deaf = [sockets.connect(site.home / "raccoon.sock", 60) for _ in range(8)]
+    for connection in deaf:
+        connection.sendall(b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
+    assert 2 <= sum(b"over the limit of 64mb" in connection.recv(4096) for connection in deaf) <= 4
+    for connection in deaf:
+        connection.close()
+    until(lambda: site.run("cmstat", status=None).returncode == 0, "service to return")

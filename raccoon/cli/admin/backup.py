@@ -31,7 +31,7 @@ def execute(options: argparse.Namespace) -> int:
         return _restore(folder, options.next_id)
     if options.next_id:
         build_parser().error("--next-id goes with --restore")
-    chosen = instance.selected()
+    chosen = instance.selected_even_if_down()
     backups.make(chosen, folder)
     say(f"copied {chosen.home} to {folder}")
     return 0

@@ -20,7 +20,7 @@ def build_parser() -> Parser:
 def execute(options: argparse.Namespace) -> int:
     from raccoon.cli.admin.findings import examine  # slow to import
 
-    findings = list(examine(_chosen()))
+    findings = list(examine(instance.selected_even_if_down()))
     if options.json:
         print_json({"findings": [{"level": level, "message": message} for level, message in findings]})
     else:
@@ -31,9 +31,3 @@ def execute(options: argparse.Namespace) -> int:
     for message in errors:
         say(f"error: {message}")
     return REFUSED if errors else 0
-
-
-def _chosen() -> instance.Instance:
-    """Settings are worth checking before the first start. Every report begins by naming its instance."""
-    own, system = instance.personal(), instance.SYSTEM
-    return instance.selected(None if system.settings_file.exists() or system.home.exists() else own)

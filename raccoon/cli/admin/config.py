@@ -35,7 +35,7 @@ def build_parser() -> Parser:
 def execute(options: argparse.Namespace) -> int:
     if options.node and options.program != "systemd":
         build_parser().error("--node goes with systemd")
-    chosen = instance.selected()
+    chosen = instance.selected() if options.program == "systemd" else instance.selected_even_if_down()
     if options.program == "systemd":
         print(units.node_unit(_command()) if options.node else units.daemon_unit(chosen, _command()), end="")
     else:

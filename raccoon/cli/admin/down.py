@@ -32,7 +32,9 @@ def build_parser() -> Parser:
 
 
 def execute(options: argparse.Namespace) -> int:
-    chosen = instance.selected()
+    # As for `up`. Otherwise a second `down --cancel` would fall on the system's instance, and everyone's jobs.
+    own = instance.personal()
+    chosen = instance.selected(own if os.path.exists(own.database) else None)
     report = daemon_process.health_if_running(chosen)
     if options.cancel and (report := report or _start_for_cancelling(chosen)):
         _cancel_all(Connection(chosen))
@@ -45,6 +47,8 @@ def execute(options: argparse.Namespace) -> int:
     if os.access(chosen.home, os.W_OK):
         chosen.up_marker.unlink(missing_ok=True)
     say(f"stopped the daemon in {chosen.home}" if pid is not None else f"no daemon is running in {chosen.home}")
+    if pid is None and chosen.kind == "personal" and os.path.exists(instance.SYSTEM.up_marker):
+        say(f"the system's instance was left alone; RACCOON_HOME={instance.SYSTEM.home} chooses it")
     if report and not options.cancel and (left := sum(report["jobs"].values())):
         say(f"kept {counted(left, 'unfinished job')}; running ones go on, and `raccoon up` takes them all back")
     return 0

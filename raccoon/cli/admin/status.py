@@ -22,6 +22,7 @@ def build_parser() -> Parser:
 
 def execute(options: argparse.Namespace) -> int:
     report = daemon_process.health(instance.selected())
+    is_well = report["healthy"] and not report["storage_fault"]
     if options.json:
         print_json(report)
     else:
@@ -29,7 +30,7 @@ def execute(options: argparse.Namespace) -> int:
         print_fields(
             [
                 ("Cluster", report["cluster"]),
-                ("Health", "ok" if report["healthy"] else "failing"),
+                ("Health", "ok" if is_well else "failing"),
                 ("Daemon", f"Raccoon {report['raccoon']}, pid {report['pid']}"),
                 ("Started", f"{local_time(report['started_at'])} ({age} ago)"),
                 ("Home", report["home"]),
@@ -42,6 +43,8 @@ def execute(options: argparse.Namespace) -> int:
     for name, state in report["threads"].items():
         if state != "ok":
             say(f"the {name} thread is {state}; the daemon will stop itself so that it can be restarted")
+    if report["storage_fault"]:
+        say(f"the last change was refused: {report['storage_fault']}")
     if report["raccoon"] != __version__:
         say(f"Raccoon {__version__} is installed, but the daemon is {report['raccoon']}; restart it")
-    return 0 if report["healthy"] else REFUSED
+    return 0 if is_well else REFUSED

@@ -67,6 +67,7 @@ def _remember(chosen: Instance, layout: dict[str, int]) -> None:
         _refuse_conflict(layout, nodes, str(chosen.settings_file), "change `nodes` there, or leave the flags out")
     else:
         write_durably(str(chosen.layout_file), json.dumps(read_layout(chosen) | layout).encode())
+        chosen.layout_file.chmod(0o644)
 
 
 def _refuse_conflict(layout: dict[str, int], cpus_by_node: Mapping[str, int | None], source: str, advice: str) -> None:

@@ -122,7 +122,7 @@ class Alterations:
 
     def _check(self, jobs: list[Job], admitted: Admission) -> JobRequest:
         owner, old, new = jobs[0].owner, jobs[0].request, admitted.request
-        self._cap.require_room(owner, sum(job.state in FINAL for job in jobs))
+        self._cap.require_room(owner, new, sum(job.state in FINAL for job in jobs))
         if faults := faults_of(self._core, owner, admitted, jobs):
             raise RaccoonError("\n".join(faults))
         # A singleton's name says which jobs it waits for.
@@ -131,7 +131,7 @@ class Alterations:
         return new
 
     def _set_limit(self, caller: Caller, job_id: str, wall_seconds: int) -> Answer:
-        jobs = [job for job in self._core.ledger.find(job_id) if job.state in ACTIVE - {State.CLEANUP}]
+        jobs = [job for job in self._core.ledger.unfinished(job_id) if job.state in ACTIVE - {State.CLEANUP}]
         if not jobs:
             raise RaccoonError(
                 f"cannot alter job {job_id}: it has ended; add --requeue to run it again", Fault.WRONG_STATE

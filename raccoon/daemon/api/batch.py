@@ -9,7 +9,7 @@ from raccoon.daemon.api.fields import JobId
 from raccoon.daemon.ledger import Change, Ledger
 from raccoon.daemon.methods import Caller
 from raccoon.model.errors import Fault, RaccoonError
-from raccoon.model.job import Job
+from raccoon.model.job import Job, parse_id
 from raccoon.model.states import WAITING
 
 MAX_IDS = 10_000
@@ -19,13 +19,15 @@ JobIds = Annotated[tuple[JobId, ...], Field(max_length=MAX_IDS)]
 def change_each(
     ledger: Ledger, caller: Caller, ids: Sequence[str], verb: str, act: Callable[[Change, str, list[Job]], None]
 ) -> dict[str, Any]:
-    """`act` gets an id and its job, or its array's tasks. It refuses, if at all, before it changes any."""
-    done, refused = [], []
+    """`act` gets an id and `Ledger.unfinished` of it. It refuses, if at all, before it changes any."""
+    done, refused, seen = [], [], set()
     with ledger.change() as change:
         for job_id in dict.fromkeys(ids):
             try:
                 caller.require_owner(ledger.first(job_id), verb)
-                act(change, job_id, [change.current(job) for job in ledger.find(job_id)])
+                if (key := parse_id(job_id)) not in seen:
+                    act(change, job_id, [change.current(job) for job in ledger.unfinished(job_id)])
+                    seen.add(key)
             except RaccoonError as error:
                 refused.append({"id": job_id, "code": int(error.code), "message": str(error)})
             else:
@@ -37,5 +39,5 @@ def waiting_among(jobs: list[Job], job_id: str, verb: str) -> list[Job]:
     """Of an array, the tasks that still wait."""
     if waiting := [job for job in jobs if job.state in WAITING]:
         return waiting
-    cause = f"its state is {jobs[0].state}" if len(jobs) == 1 else "none of its tasks is waiting"
+    cause = f"its state is {jobs[0].state}" if job_id == jobs[0].id else "none of its tasks is waiting"
     raise RaccoonError(f"cannot {verb} job {job_id}: {cause}", Fault.WRONG_STATE)

@@ -11,8 +11,9 @@ from raccoon.daemon.ledger import Change
 from raccoon.daemon.methods import Caller
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
-from raccoon.model.job import Job
+from raccoon.model.job import Job, parse_id
 from raccoon.model.states import FINAL, State
+from raccoon.store import jobs as stored_jobs
 
 
 def cancel_jobs(change: Change, jobs: Iterable[Job], reason: str) -> None:
@@ -26,8 +27,8 @@ def install(core: Core) -> None:
         def act(change: Change, job_id: str, jobs: list[Job]) -> None:
             live = [job for job in jobs if job.state not in FINAL]
             # Cancelling twice is no fault: the first answer may have been lost in a restart.
-            if not live and all(job.state is not State.CANCELLED for job in jobs):
-                ending = f"as {jobs[0].state}" if len(jobs) == 1 else "all its tasks"
+            if not live and not stored_jobs.was_cancelled(change.db, *parse_id(job_id)):
+                ending = f"as {jobs[0].state}" if job_id == jobs[0].id else "all its tasks"
                 raise RaccoonError(f"cannot cancel job {job_id}: it has already ended {ending}", Fault.WRONG_STATE)
             cancel_jobs(change, live, f"cancelled by {caller.user}")
 

@@ -55,11 +55,13 @@ _ADDRESS = r"\w[\w.+%='/-]*(@[\w.-]+)?"
 MailAddresses = Annotated[
     Name,
     _must(
-        re.compile(f"{_ADDRESS}(,{_ADDRESS}){{0,9}}", re.ASCII).fullmatch, "expected addresses such as me@lab.example"
+        re.compile(f"{_ADDRESS}(,{_ADDRESS}){{0,9}}", re.ASCII).fullmatch,
+        "expected mail addresses such as me@lab.example",
     ),
 ]
 JobId = Annotated[str, StringConstraints(max_length=40), Field(coerce_numbers_to_str=True)]
 Seconds = Annotated[int, Field(ge=0, le=MAX_DURATION_SECONDS)]
+MailEvent = Literal["begin", "end", "abort", "requeue", "suspend"]
 Index = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -95,10 +97,10 @@ class RequestFields(Struct):
     name: Name = ""
     begin_at: Annotated[float, Field(ge=0, le=_LAST_TIME)] = 0
     reserve: bool = False
-    dependencies: tuple[DependencyFields, ...] = ()
+    dependencies: Annotated[tuple[DependencyFields, ...], Field(max_length=10_000)] = ()
     on_node: bool = False
     rerun: bool = False
-    mail_events: tuple[Literal["begin", "end", "abort", "requeue", "suspend"], ...] = ("end", "abort")
+    mail_events: Annotated[tuple[MailEvent, ...], Field(max_length=10)] = ("end", "abort")
     mail_to: MailAddresses = ""
     workdir: Folder = ""
     output_folder: Folder = ""

@@ -7,7 +7,11 @@ from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import Update
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Owner
+from raccoon.model.request import JobRequest
 from raccoon.model.states import FINAL
+
+# Each task is handled with its whole request.
+MAX_TASK_PARTS = 10_000_000
 
 
 class JobCap:
@@ -16,7 +20,8 @@ class JobCap:
         self._live_by_uid = Counter(job.owner.uid for job in core.ledger.jobs.values())
         core.ledger.after_commit.append(self._count)
 
-    def require_room(self, owner: Owner, count: int) -> None:
+    def require_room(self, owner: Owner, request: JobRequest, count: int) -> None:
+        """For `count` more jobs with this request."""
         limit, live = self._core.settings.max_jobs_per_user, self._live_by_uid[owner.uid]
         if count and live + count > limit:
             raise RaccoonError(
@@ -24,6 +29,14 @@ class JobCap:
                 "(max_jobs_per_user); submit fewer, or wait for some to finish",
                 Fault.OVER_LIMIT,
             )
+        if request.array:
+            parts = len(request.array.ranges) + sum(1 + len(ids) for _, ids in request.dependencies)
+            if parts * request.array.size > MAX_TASK_PARTS:
+                raise RaccoonError(
+                    f"an array's tasks times its ranges and dependencies may not be over {MAX_TASK_PARTS:,}; "
+                    "split it, or have it depend on one job that waits for the rest",
+                    Fault.OVER_LIMIT,
+                )
 
     def _count(self, updates: Sequence[Update]) -> None:
         for before, after, _ in updates:

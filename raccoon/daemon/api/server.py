@@ -27,6 +27,7 @@ from raccoon.rpc import codec
 MAX_CONNECTIONS_PER_USER = 1024
 MAX_PENDING_BYTES_PER_USER = 4 * codec.MAX_CALL_BYTES
 IDLE_SECONDS = 120
+_TOO_MUCH = f"your calls and unread answers are over the limit of {format_size(MAX_PENDING_BYTES_PER_USER)}"
 
 
 class _UserShare:
@@ -59,7 +60,7 @@ class _Call(http.Request):
         if self._size + len(data) > codec.MAX_CALL_BYTES:
             self._refuse_size()
         elif share.pending_bytes + len(data) > MAX_PENDING_BYTES_PER_USER:
-            self._refuse(f"your calls in progress are over the limit of {format_size(MAX_PENDING_BYTES_PER_USER)}")
+            self._refuse(_TOO_MUCH)
         else:
             self._size += len(data)
             share.pending_bytes += len(data)
@@ -88,6 +89,7 @@ class _Call(http.Request):
         if not self.gone:
             self.setHeader(b"Content-Type", content_type)
             self.setHeader(b"Content-Length", b"%d" % len(body))
+            self.connection.answer_bytes = len(body)
             self.write(body)
             self.finish()
 
@@ -108,6 +110,8 @@ class _Connection(http.HTTPChannel):
     def __init__(self, server: "_Server") -> None:
         super().__init__()
         self.server = server
+        self.answer_bytes = 0
+        self._unread_bytes = 0
         self._refused = False
 
     def connectionMade(self) -> None:
@@ -132,7 +136,21 @@ class _Connection(http.HTTPChannel):
         if not self._refused:
             super().dataReceived(data)
 
+    def pauseProducing(self) -> None:
+        """The client is slow to read an answer, which counts against its user until it has."""
+        self._hold_back(self.answer_bytes)
+        super().pauseProducing()
+
+    def resumeProducing(self) -> None:
+        self._hold_back(0)
+        super().resumeProducing()
+
+    def _hold_back(self, size: int) -> None:
+        self.share.pending_bytes += size - self._unread_bytes
+        self._unread_bytes = size
+
     def connectionLost(self, reason: Failure = connectionDone) -> None:
+        self._hold_back(0)
         self.share.connections -= 1
         super().connectionLost(reason)
 
@@ -155,8 +173,12 @@ class _Server(ServerFactory):
             self._next(call.connection.share)
 
     def _next(self, share: _UserShare) -> None:
-        while share.calls and share.calls[0].gone:
-            share.calls.popleft()
+        while share.calls and (share.calls[0].gone or share.pending_bytes > MAX_PENDING_BYTES_PER_USER):
+            dropped = share.calls.popleft()
+            # Not from here, since an answer can bring in the next call on its connection.
+            self._core.reactor.callLater(
+                0, dropped.answer, codec.encode_fault(RaccoonError(_TOO_MUCH, Fault.OVER_LIMIT))
+            )
         share.busy = bool(share.calls)
         if share.busy:
             call, from_thread = share.calls.popleft(), self._core.reactor.callFromThread

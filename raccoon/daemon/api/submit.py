@@ -95,9 +95,8 @@ class Submitter:
         return bool(on_node or request.dependencies or settings.wrapper_for(request.queue))
 
     def _tasks(self, owner: Owner, request: JobRequest) -> Sequence[int]:
-        ranges = request.array.ranges if request.array else ((0, 0, 1),)
-        count = sum(len(range(first, last + 1, step)) for first, last, step in ranges)
-        self._cap.require_room(owner, count)
+        count = request.array.size if request.array else 1
+        self._cap.require_room(owner, request, count)
         if count == 0:
             raise RaccoonError("the array has no tasks; a range must not end before it starts")
         return sorted(set(request.array.indices())) if request.array else [NO_TASK]

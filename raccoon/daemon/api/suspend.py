@@ -15,7 +15,7 @@ from raccoon.model.states import State
 def install(core: Core, gate: Gate) -> None:
     def started(job_id: str) -> list[Job]:
         """If there are none, the first job, so that the refusal names its state."""
-        jobs = core.ledger.find(job_id)
+        jobs = core.ledger.unfinished(job_id)
         return [job for job in jobs if job.state in (State.RUNNING, State.SUSPENDED)] or jobs[:1]
 
     def suspend(caller: Caller, job_id: JobId) -> Future[Any]:

@@ -47,7 +47,8 @@ class Waits:
 
     def _add(self, waiter: _Waiter, seconds: float) -> None:
         try:
-            for job_id in waiter.ids if waiter.known < 0 else ():
+            # While some job is unfinished, an unknown one can wait to be named until the last answer.
+            for job_id in waiter.ids if waiter.known < 0 or not self._remaining(waiter) else ():
                 self._core.ledger.first(job_id)
         except RaccoonError as error:
             waiter.answer.set_exception(error)

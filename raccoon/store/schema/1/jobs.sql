@@ -24,11 +24,19 @@ CREATE TABLE payloads (
 );
 CREATE INDEX payloads_by_environment ON payloads (environment);
 
+-- The tasks of an array that were altered together share one.
+CREATE TABLE altered_requests (
+    id INTEGER PRIMARY KEY,
+    number INTEGER NOT NULL,
+    altered TEXT NOT NULL
+);
+CREATE INDEX altered_requests_by_job ON altered_requests (number);
+
 CREATE TABLE jobs (
     number INTEGER NOT NULL,
     task INTEGER NOT NULL, -- -1 outside an array
     live INTEGER NOT NULL DEFAULT 1,
-    request TEXT, -- null until it differs from the submission's
+    altered_request INTEGER, -- null until its request differs from the submission's
     state TEXT NOT NULL,
     reason TEXT NOT NULL,
     hold TEXT NOT NULL,
