@@ -1,0 +1,84 @@
+"""Raccoon against itself with a queue and a history ten times as long; and at rest."""
+
+import contextlib
+import random
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from raccoon.model.job import Owner
+from raccoon.model.nodespec import parse_nodespec
+from raccoon.model.request import JobRequest
+from raccoon.store.encoding import encode_owner, encode_request
+from tools.compare import systems
+from tools.compare.measuring import Row, medians, milliseconds
+from tools.compare.systems import Raccoon
+
+_IDLE_SECONDS = 45
+_USERS = 200
+
+
+def _fill(ours: Raccoon, queued: int, finished: int) -> None:
+    """Written straight into the database. Every queued job waits for n1, which a real job then holds."""
+    ours.submit("sleep", "3600", nodespec="n1:ppn=4", processors=4, wall_seconds=7200)
+    ours.quietly("down")
+    chance, now = random.Random(1), time.time()
+    owners = [Owner(70_000 + number, f"user{number}", 100, "users") for number in range(_USERS)]
+    like = JobRequest(4, nodespec=parse_nodespec("n1:ppn=4"), queue="batch", name="filler", mail_events=(), workdir="/")
+    requests = [encode_request(like._replace(wall_seconds=600 * step)) for step in range(1, 50)]
+    encoded = [(owner.uid, encode_owner(owner)) for owner in owners]
+    with contextlib.closing(sqlite3.connect(ours.home / "state" / "raccoon.db")) as db, db:
+        db.executemany(
+            "INSERT INTO submissions (uid, owner, request, submitted_at) VALUES (?, ?, ?, ?)",
+            ((*chance.choice(encoded), chance.choice(requests), now) for _ in range(finished + queued)),
+        )
+        db.execute(
+            "INSERT INTO payloads SELECT s.number, argv, environment, umask, NULL"
+            " FROM submissions AS s, payloads AS p WHERE s.number > 1 AND p.number = 1"
+        )
+        db.execute(
+            "INSERT INTO jobs (number, task, live, state, reason, hold, awaits_dependencies, ended_at)"
+            " SELECT number, -1, number > :last, iif(number > :last, 'queued', 'completed'), '', '', 0,"
+            " iif(number > :last, NULL, :now - (:last - number) * 20) FROM submissions WHERE number > 1",
+            {"last": finished + 1, "now": now},
+        )
+
+
+def scale_rows(folder: Path) -> Iterator[Row]:
+    settings = systems.local_nodes(2, 4)
+    with systems.raccoon(folder / "small", settings) as small, systems.raccoon(folder / "large", settings) as large:
+        _fill(small, 10_000, 100_000)
+        _fill(large, 100_000, 1_000_000)
+        small.quietly("up")
+
+        def restart() -> float:
+            large.quietly("down")
+            return milliseconds(lambda: (large.quietly("up"), large.client.wait(large.submit("/bin/true")))) / 1000
+
+        (seconds,) = medians(3, restart)
+        samplers = {
+            "Submit": lambda ours: milliseconds(lambda: ours.submit("/bin/true", nodespec="n1")),
+            "Submit, start and end": lambda ours: milliseconds(lambda: ours.client.wait(ours.submit("/bin/true"))),
+            "Status of a job": lambda ours: milliseconds(lambda: ours.client.job(5000)),
+        }
+        for name, sample in samplers.items():
+
+            def spaced(ours: Raccoon) -> float:
+                time.sleep(0.1)
+                return sample(ours)  # noqa: B023
+
+            our, their = medians(51, lambda: spaced(large), lambda: spaced(small))
+            work = f"{name}, with 100,000 queued and a million finished"
+            yield Row(work, "ms", our, "with a tenth of each", their, at_most=1.5)
+        yield Row("Restart with 100,000 queued, until a new job has run", "s", seconds, at_most=5)
+        yield Row("Memory with 100,000 queued", "MB", large.daemon.memory_info().rss / 1e6, at_most=400)
+
+
+def idle_rows(folder: Path) -> Iterator[Row]:
+    with systems.raccoon(folder / "raccoon", "") as ours:
+        time.sleep(3)
+        daemon = ours.daemon
+        daemon.cpu_percent()
+        time.sleep(_IDLE_SECONDS)
+        yield Row("An idle daemon", "% of a core", daemon.cpu_percent(), at_most=0.5)

@@ -1,0 +1,74 @@
+"""A long run under mixed load, to show that memory, descriptors and spool files stay flat."""
+
+import contextlib
+import os
+import random
+import socket
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+from raccoon.client import RaccoonError
+from tools.compare import systems
+from tools.compare.systems import Raccoon
+
+_SAMPLES = 10
+_MOST_UNFINISHED = 60
+
+
+def _act(ours: Raccoon, endpoints: dict[str, str], chance: random.Random) -> None:
+    kind = chance.randrange(10)
+    if kind == 0:
+        ours.submit("/bin/true", array={"ranges": [[1, 10, 1]], "max_running": 3})
+    elif kind == 1:
+        first = ours.submit("sh", "-c", "setsid sleep 60 & exit 1", processors=3)
+        ours.submit("/bin/true", dependencies=[{"type": chance.choice(["afterok", "afterany"]), "jobs": [first]}])
+    elif kind == 2:
+        with contextlib.suppress(RaccoonError):
+            ours.client.cancel(ours.submit("sleep", "60"))
+    elif kind == 3:
+        ours.submit("sleep", "60", wall_seconds=1)
+    elif kind == 4:
+        ours.submit("bpsh", "true", processors=chance.choice([1, 6]))
+    elif kind == 5:
+        host, _, port = endpoints["ganglia"].rpartition(":")
+        with socket.create_connection((host, int(port))) as connection, connection.makefile("rb") as stream:
+            stream.read()
+    elif kind == 6:
+        with urllib.request.urlopen(f"http://{endpoints['web']}/{chance.choice(['', 'metrics'])}") as page:
+            page.read()
+    elif kind == 7:
+        ours.run("cmstat")
+    else:
+        ours.submit("sleep", f"{chance.random():.2f}", name=f"job{chance.random()}", mail_events=["end"])
+
+
+def _sample(ours: Raccoon, minute: float) -> str:
+    """Taken with the queue drained, so that whatever is counted has been left behind."""
+    ours.client.wait([job["id"] for job in ours.client.jobs()])
+    last = ours.client.wait(ours.submit("/bin/true"))[0]["id"]
+    daemon = ours.daemon
+    helpers = [child for child in daemon.children() if child.status() != psutil.STATUS_ZOMBIE]
+    nodes = [helper for helper in helpers if "node" in " ".join(helper.cmdline())]
+    cells = (
+        f"{minute:.0f}",
+        f"{int(last):,}",
+        *(f"{process.memory_info().rss / 1e6:.0f} MB, {process.num_fds()}" for process in (daemon, *nodes)),
+        len(os.listdir(ours.home / "spool")) - 1,
+    )
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def soak(folder: Path, minutes: float) -> None:
+    settings = systems.local_nodes(4, 4) + "keep_history: 2m\nmail: {sendmail: /bin/true}\nsupermon: {interval: 2s}\n"
+    print("| Minute | Submissions | Daemon: memory, descriptors | Node daemon | Spool folders |\n|---|---|---|---|---|")
+    with systems.raccoon(folder / "raccoon", settings) as ours:
+        endpoints, chance, start = ours.client.status()["endpoints"], random.Random(1), time.monotonic()
+        for number in range(1, _SAMPLES + 1):
+            while time.monotonic() < start + 60 * minutes * number / _SAMPLES:
+                if ours.client.status()["jobs"]["waiting"] < _MOST_UNFINISHED:
+                    _act(ours, endpoints, chance)
+                time.sleep(0.1)
+            print(_sample(ours, minutes * number / _SAMPLES), flush=True)
