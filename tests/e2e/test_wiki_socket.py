@@ -17,7 +17,8 @@ KEY = 12345
 TWO_NODES = (
     SETTINGS
     + f'wiki: {{listen: "127.0.0.1:0", key: {KEY}}}\n'
-    + "nodes: [{names: 'n[0-1]', transport: local, cpus: 2, properties: [fast]}]\n"
+    + "nodes: [{names: 'n[0-1]', transport: local, cpus: 2, memory: 4gb, properties: [fast]}]\n"
+    + "resources: {matlab: 1}\n"
 )
 
 
@@ -169,6 +170,45 @@ def test_a_requeued_job_is_vacated_and_then_listed_afresh_once(rm, wiki):
     rm.reaches(job_id, "queued")
     assert [record["STATE"] for _, record in wiki.job_records()] == ["Vacated", "Idle"]
     until(lambda: len(wiki.job_records()) == 1, "the reload to be over")
+
+
+@pytest.mark.parametrize(
+    ("flags", "attributes", "task_list", "task_nodes"),
+    [
+        ("-p 4 --cpus-per-task 2 -l mem=2gb", "TASKS=2 DPROCS=2 DMEM=1024", "n0:n1", "n0 n0 n1 n1"),
+        ("-l nodes=2:ppn=1:fast", "TASKS=2 NODES=2 TASKPERNODE=1 RFEATURES=fast", "n0:n1", "n0 n1"),
+        ("-l nodes=1:ppn=2#excl", "TASKS=1 DPROCS=-1", "n1", "n1 n1"),
+        ("-l nodes=n0:ppn=2+n1#excl", "TASKS=2 DPROCS=-1 HOSTLIST=n0:n1", "n1:n0", "n0 n0 n1"),
+        ("-l nodes=n1:ppn=2", "TASKS=2 HOSTLIST=n1:n1", "n1:n1", "n1 n1"),
+    ],
+)
+def test_requests_go_in_mauis_terms_and_its_tasks_come_back_as_processors(
+    rm, wiki, flags, attributes, task_list, task_nodes
+):
+    job_id = rm.submit(*flags.split(), "-t", 1, "true")
+    assert wiki.jobs()[job_id].items() >= dict(item.split("=") for item in attributes.split()).items()
+    wiki.order("STARTJOB", f"{job_id} TASKLIST={task_list}")
+    assert sorted(rm.job(job_id)["task_nodes"]) == task_nodes.split()
+
+
+def test_no_more_jobs_are_idle_than_may_start_together(rm, wiki):
+    rm.shell("true", "-l", "matlab=1", "--array", "1-2")
+    assert [record["STATE"] for record in wiki.jobs().values()] == ["Idle", "Hold"]
+
+
+def test_a_job_that_raccoon_suspended_is_reloaded_without_nodes_and_maui_cannot_resume_it(rm, wiki):
+    job_id = rm.shell("sleep 600")
+    wiki.order("STARTJOB", f"{job_id} TASKLIST=n0")
+    rm.reaches(job_id, "running")
+    rm.run("cmalter", job_id, "--suspend")
+    records = [(record["STATE"], "TASKLIST" in record) for _, record in wiki.job_records()]
+    assert records == [("Vacated", False), ("Suspended", False)]
+    assert "not suspended by Maui" in wiki.ask(f"CMD=RESUMEJOB ARG={job_id}")
+
+
+def test_a_reserved_start_is_refused_without_mauis_commands(rm):
+    refusal = rm.run("cmsubmit", "-p", 1, "-t", 1, "-a", "+1h", "-R", "y", "true", status=1).stderr
+    assert "wiki.maui_prefix does not say" in refusal
 
 
 def test_a_request_that_maui_would_mangle_is_refused_at_submission(rm):

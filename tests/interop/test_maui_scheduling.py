@@ -214,7 +214,8 @@ def test_jobs_keep_out_of_reservations_for_others(sandbox, site, maui):
 
 def test_a_workstation_gets_only_jobs_that_end_before_it_closes(site, maui):
     opens, closes = (time.strftime("%H:%M", time.gmtime(time.time() + hours * 3600)) for hours in (-1, 1))
-    desk = f"{{names: desk, transport: local, cpus: 2, available: {{hours: ['{opens}-{closes}'], timezone: UTC}}}}"
+    available = f"{{hours: ['{opens}-{closes}'], timezone: UTC, action: kill}}"
+    desk = f"{{names: desk, transport: local, cpus: 2, available: {available}}}"
     site.up(settings=SETTINGS + f"nodes: [{{names: n0, transport: local, cpus: 1}}, {desk}]\n")
     first, second = site.shell("sleep 600", time="90"), site.shell("sleep 600", time="90")
     maui.start()
@@ -320,3 +321,19 @@ def test_a_job_that_raccoon_suspended_lends_its_processors_and_is_not_resumed_by
     site.run("cmalter", paused, "--resume")
     waiting = site.shell("true")
     maui.shows({paused: "Running", waiting: "Idle"})
+
+
+def test_facilities_take_turns_under_maui(site, maui):
+    policy = "order: bps\nfacilities: {com: 50, csl: 50}\nprojects: {a: {facility: com}, b: {facility: csl}}\n"
+    site.up(settings=SETTINGS + TWO_PROCESSORS + policy)
+    jobs = [site.shell("true", "-A", project, processors=2) for project in "aaabbb"]
+    order = [job["id"] for job in site.json("raccoon", "batchview")["jobs"]]
+    assert order != jobs
+    maui.start()
+    assert sorted(jobs, key=lambda job_id: site.ended(job_id)["started_at"]) == order
+
+
+def test_a_limit_of_six_jobs_lets_exactly_six_run(site, maui):
+    site.up(settings=SETTINGS + "nodes: [{names: n0, transport: local, cpus: 10}]\nper_user: {max_running_jobs: 6}\n")
+    jobs = [site.shell("sleep 600") for _ in range(10)]
+    maui.start().shows(dict.fromkeys(jobs[:6], "Running") | dict.fromkeys(jobs[6:], "Hold"))

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -7,11 +8,14 @@ from hypothesis import strategies as st
 
 from raccoon.config.wiki import Wiki, parse_key
 from raccoon.daemon.maui import shapes
+from raccoon.daemon.maui.commands import node_patterns
+from raccoon.daemon.maui.memory import Loaded, Words
 from raccoon.daemon.maui.setup import render
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.nodespec import parse_nodespec
 from raccoon.model.request import JobRequest
-from raccoon.wiki import envelope, ranks, replies
+from raccoon.store import database
+from raccoon.wiki import envelope, limits, ranks, replies
 from raccoon.wiki.framing import MAX_REQUEST_BYTES, FrameReader, frame
 from raccoon.wiki.requests import Action, Query, parse_request
 from tests.harness import ROOT, shared_data
@@ -138,6 +142,28 @@ def test_priorities_fall_strictly_until_the_disk_runs_out(task_counts, cluster_c
     assert all(0 <= disk <= most for disk in disks)
     assert all(above > below or above == below == 0 for above, below in itertools.pairwise(priorities))
     assert all(priorities) or sum(task_counts) > most
+
+
+def test_maui_is_sent_no_more_users_than_it_has_room_for_also_after_a_restart(tmp_path):
+    db = database.open_for_writing(tmp_path / "db")
+    words = Words(db)
+    assert [words.admit("user", name) for name in ("DOMAIN\\ann", "a;b", "DEFAULT", "")] == [None] * 4
+    assert all(words.admit("user", f"user{number}") for number in range(limits.USERS))
+    Loaded(db, "job", words, 0).save({})
+    words = Words(db)
+    assert (words.admit("user", "late"), words.admit("user", "user7")) == (None, "user7")
+    db.close()
+
+
+@given(st.sets(st.from_regex(r"\A[ab1][ab12._-]{0,3}\Z"), min_size=2))
+def test_a_reservations_pattern_matches_its_nodes_and_no_others(names):
+    wanted = set(sorted(names)[::2])
+    (pattern,) = node_patterns(wanted)
+    assert {name for name in names if re.search(pattern, name)} == wanted
+
+
+def test_the_nodes_of_the_widest_job_fit_one_reservation():
+    assert len(node_patterns(f"node{number:04}" for number in range(limits.NODES_PER_JOB))) == 1
 
 
 def test_the_shipped_maui_cfg_is_what_the_command_prints():

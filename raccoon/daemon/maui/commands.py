@@ -14,7 +14,7 @@ from raccoon.model.errors import Fault, RaccoonError
 
 NAME_PREFIX = "raccoon-"
 _PATTERN_BYTES = 4_000  # setres takes 4,095
-_TIMEOUT_SECONDS = 30
+_TIMEOUT_SECONDS = 15
 
 
 class Reservation(NamedTuple):

@@ -4,10 +4,12 @@ Maui never forgets a job or node that is merely left out: such a job keeps its p
 jobs. So each name is stored before it is first sent, and stays until Maui has read its last record.
 """
 
+import contextlib
 import sqlite3
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from raccoon.model.errors import RaccoonError
 from raccoon.store import maui as stored
 from raccoon.store.database import transaction
 from raccoon.wiki import limits, replies
@@ -66,7 +68,9 @@ class Loaded:
     def delivered(self, last_records: Collection[str], forms: Mapping[str, str]) -> None:
         """A reply was read that ended these names, and loaded others afresh in these forms."""
         self._deliveries = Counter({name: self._deliveries[name] + 1 for name in last_records})
-        self.save(forms, [name for name, count in self._deliveries.items() if count >= LAST_RECORD_DELIVERIES])
+        # If the disk refuses, the next reply repeats them.
+        with contextlib.suppress(RaccoonError):
+            self.save(forms, [name for name, count in self._deliveries.items() if count >= LAST_RECORD_DELIVERIES])
 
     def listed_again(self, names: Collection[str]) -> None:
         """Call with the live names of each reply, so that one that came back is not forgotten."""

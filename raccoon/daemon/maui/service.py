@@ -47,6 +47,7 @@ class Service:
         return answer
 
     def _list_jobs(self, query: Query, now: float) -> Answer:
+        self._gate.polled_at = time.monotonic()
         showings = self._window.showings(self._nodes.roster)
         self._placements = {showing.job.id: showing.task_nodes for showing in showings if showing.task_nodes}
         return self._jobs.answer(query, showings, self._nodes.roster, now)
