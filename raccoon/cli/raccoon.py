@@ -16,6 +16,7 @@ SUBCOMMANDS = {
     "reload": "apply changed settings",
     "config": "print the configuration for Maui, gmetad or systemd",
     "backup": "copy a live instance",
+    "manual": "write man pages and shell completion",
     "serve": "run the daemon in the foreground",
     "node": "run the node daemon",
     "nodes": "list the nodes",

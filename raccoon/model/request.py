@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from raccoon.model.nodespec import NodeSpec
 
-MAIL_EVENTS = ("begin", "end", "abort", "requeue", "suspend")
+MAX_SCRIPT_BYTES = 4 * 1024 * 1024
 DEPENDENCY_KINDS = ("afterok", "afternotok", "afterany", "after", "singleton")
-MEMORY_SCOPES = ("job", "node", "process")
 
 
 class Array(NamedTuple):

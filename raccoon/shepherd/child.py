@@ -106,7 +106,7 @@ def _redirect(stdout: str, stderr: str, append: bool) -> None:
 def _prefer_original(argv: list[str], original: str, copy: str) -> list[str]:
     """A script finds the files beside it by its own path, so its copy runs only if it has changed or gone."""
     with contextlib.suppress(OSError):
-        if os.access(original, os.X_OK) and os.path.getsize(original) == os.path.getsize(copy):
+        if os.path.getsize(original) == os.path.getsize(copy):
             with open(original, "rb") as first, open(copy, "rb") as second:
                 if first.read() == second.read():
                     return [original if word == copy else word for word in argv]

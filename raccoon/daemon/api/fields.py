@@ -8,12 +8,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from raccoon.config.values import from_text
 from raccoon.model.nodespec import NodeSpec, parse_nodespec
-from raccoon.model.request import Array, Dependency, JobRequest
+from raccoon.model.request import MAX_SCRIPT_BYTES, Array, Dependency, JobRequest
 from raccoon.model.text import to_bytes
 from raccoon.model.units import MAX_DURATION_SECONDS, MAX_SIZE_BYTES
 
 MAX_PROCESSORS = 10_000_000
-MAX_SCRIPT_BYTES = 4 * 1024 * 1024
 # The kernel's limit on one argument or variable.
 MAX_WORD_BYTES = 128 * 1024 - 1
 _LAST_TIME = 253_370_000_000  # a year short of where datetime ends
