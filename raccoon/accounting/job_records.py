@@ -45,7 +45,7 @@ def records_of(
         yield "E" if after.state in FINAL else "R", format_fields(fields)
     elif before.state in FINAL and after.state in WAITING:
         yield "R", ""
-    elif before.request.current_queue != after.request.current_queue:
+    if before.request.current_queue != after.request.current_queue:
         yield "Q", queued_message(after)
 
 
