@@ -9,6 +9,7 @@ from typing import NamedTuple
 from raccoon.model.nodespec import NodeSpec
 
 MAX_SCRIPT_BYTES = 4 * 1024 * 1024
+MAIL_EVENTS = ("begin", "end", "abort", "requeue", "suspend")
 DEPENDENCY_KINDS = ("afterok", "afternotok", "afterany", "after", "singleton")
 
 
