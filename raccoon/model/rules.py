@@ -41,7 +41,8 @@ class Closure(NamedTuple):
 # ones, in the order submitted, and it must keep them so.
 Order = Callable[[Sequence[Job], float], Iterable[Job]]
 Displacement = Literal["suspend", "requeue"]
-# A waiting job and an active one in; how the first may displace the second, if at all, out.
+# A waiting job and an active one in; how the first may displace the second, if at all, out. Of the waiting job it
+# may look only at the queue and the project.
 Preemption = Callable[[Job, Job], Displacement | None]
 
 

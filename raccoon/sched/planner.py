@@ -10,10 +10,10 @@ from typing import NamedTuple
 from raccoon.model.job import Job, Share
 from raccoon.model.rules import Displacement, Order, Quota
 from raccoon.model.states import State
-from raccoon.sched import preemption
 from raccoon.sched.cluster import Cluster
 from raccoon.sched.demand import Demand
 from raccoon.sched.order import fifo, ready_at
+from raccoon.sched.preemption import Preemptor
 from raccoon.sched.profile import NEVER, NOW
 from raccoon.sched.search import earliest, quota_opening
 from raccoon.sched.timeline import Booking, Timeline, piece_of
@@ -53,6 +53,7 @@ class Snapshot(NamedTuple):
     promised: Sequence[Booking] = ()  # the reservations of the pass before
     displacing: Collection[str] = ()  # jobs for which others have been stopped
     followed: Collection[str] = ()  # jobs with equal ones behind them that `waiting` leaves out
+    has_freed: bool = True  # if nothing was since the pass before, no promise can be bettered
 
 
 class Preempt(NamedTuple):
@@ -118,6 +119,8 @@ class _Pass:
         self._has_first_in_line = False
         self._promised = {booking.job.id: booking for booking in snapshot.promised}
         self._searches = 0
+        rule = snapshot.cluster.rules.preemption
+        self._preemptor = Preemptor(self._timeline, rule, self._resumptions) if rule else None
 
     def run(self) -> Decisions:
         timeline, order = self._timeline, in_order(self._snapshot, self._now)
@@ -198,14 +201,14 @@ class _Pass:
             return f"waits for {quota.label}"
         vacancy = timeline.vacancy(job, end)
         too_few = request.processors > vacancy.unused and not request.shared
-        may_preempt = self._cluster.rules.preemption is not None
-        if too_few and self._has_first_in_line and not request.reserve and not may_preempt:
+        if too_few and self._has_first_in_line and not request.reserve and not self._preemptor_for(job):
             return self._shortage(job, too_few)
         timeline.work += _WORK_PER_DEMAND
         demand = timeline.demand(job)
         if not too_few and (shares := timeline.place_now(demand, vacancy)):
             return self._start(job, shares, quotas)
-        if may_preempt and (outcome := self._preempt(job, demand, quotas)) is not None:
+        preemptor = self._preemptor_for(job)
+        if preemptor and (outcome := self._preempt(preemptor, job, demand, quotas)) is not None:
             return outcome
         reason = self._shortage(job, too_few)
         if not self._has_first_in_line or self._may_ask(job):
@@ -227,7 +230,8 @@ class _Pass:
         if self._cluster.place_when_idle(demand) is None:
             timeline.work += len(timeline.profiles)
             return False
-        kept = self._standing_promise(job) if timeline.work > _MAX_WORK else None
+        may_improve = self._snapshot.has_freed and timeline.work <= _MAX_WORK
+        kept = None if may_improve else self._standing_promise(job)
         if (booking := kept or earliest(timeline, job, demand, quotas)) is None:
             return True
         if self._may_ask(job):
@@ -253,13 +257,14 @@ class _Pass:
             if (start := pool.opening(quota, self._now, seconds)) != NEVER:
                 pool.take(quota.amount, start, start + seconds)
 
-    def _preempt(self, job: Job, demand: Demand, quotas: Sequence[Quota]) -> str | None:
+    def _preemptor_for(self, job: Job) -> Preemptor | None:
+        preemptor = self._preemptor
+        return preemptor if preemptor and preemptor.may_help(job, job.id in self._snapshot.displacing) else None
+
+    def _preempt(self, preemptor: Preemptor, job: Job, demand: Demand, quotas: Sequence[Quota]) -> str | None:
         """As `_judge`, or None if displacing jobs would not help."""
         timeline = self._timeline
-        victims = preemption.candidates(timeline, job, self._resumptions)
-        if not any(victim.how for victim in victims) and job.id not in self._snapshot.displacing:
-            return None
-        if (found := preemption.make_way(timeline, job, demand, victims)) is None:
+        if (found := preemptor.make_way(job, demand)) is None:
             return None
         shares, victims = found
         slow = [victim for victim in victims if victim.how != "suspend"]

@@ -85,9 +85,10 @@ class Scheduler:
 
     def decide(self, now: float) -> Decisions:
         """One pass. The caller carries it out, and tells `update` of each job that changes."""
+        has_freed = self._needs_sweep or bool(self._unjudged) or now >= self._closure_ends_at
         cohorts = self._next_cohorts(now)
         waiting, followed = first_jobs(cohorts, DEPTH, MAX_STARTS)
-        decisions = plan(self._snapshot(waiting, followed), now)
+        decisions = plan(self._snapshot(waiting, followed, has_freed), now)
         self._remember(decisions, followed)
         return decisions
 
@@ -95,10 +96,12 @@ class Scheduler:
         """The best jobs, and as many others as make up `depth`, for a look ahead that decides nothing."""
         others = itertools.islice((one for one in self.backlog.cohorts.values() if one.begin_at <= now), depth)
         waiting, _ = first_jobs(self._with_front(others), depth, depth)
-        return self._snapshot(waiting, set())
+        return self._snapshot(waiting, set(), True)
 
-    def _snapshot(self, waiting: list[Job], followed: set[str]) -> Snapshot:
-        return Snapshot(self.cluster, waiting, self.policy, self.order, self.promised, self._displacing, followed)
+    def _snapshot(self, waiting: list[Job], followed: set[str], has_freed: bool) -> Snapshot:
+        return Snapshot(
+            self.cluster, waiting, self.policy, self.order, self.promised, self._displacing, followed, has_freed
+        )
 
     def _next_cohorts(self, now: float) -> list[Cohort]:
         while self._deferred and self._deferred[0][0] <= now:

@@ -1,5 +1,6 @@
 """The cluster from now on, with the starts and reservations that one round of planning has made so far."""
 
+import copy
 from bisect import bisect_left, insort
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,6 +58,12 @@ class Timeline:
         self._dips = sorted({closure.start for closure in self.closures})
         self._selective = [closure for closure in self.closures if closure.users or closure.projects]
         self._vacancies: dict[tuple[object, ...], Vacancy] = {}
+
+    def copy(self) -> "Timeline":
+        """For trying changes to the nodes. The quotas are shared with this one."""
+        other = copy.copy(self)
+        other.profiles, other._dips, other._vacancies = self.profiles.copy(), self._dips.copy(), {}
+        return other
 
     def demand(self, job: Job) -> Demand:
         return demand_of(job.request, self.cluster.rules.limits_of(job.owner, job.request))

@@ -53,6 +53,7 @@ QUEUES: dict[str, tuple[float, Callable[[int], JobRequest]]] = {
     "half idle, kept for a wide job": (0.5, lambda n: mixed()._replace(wall_seconds=90_000 + n) if n else plain(0)),
     "half idle, none fits in memory": (0.5, lambda n: shaped("600", memory_bytes=40 * GB + n, memory_scope="node")),
     "half idle, all wait for licences": (0.5, lambda _: plain(1, resources=(("matlab", 1),))),
+    "full cluster, half may preempt": (1, lambda n: plain(dice.randrange(9_000, 16_000), queue="ab"[n % 2])),
     "full cluster, all with -R y": (1, lambda n: plain(2 ** dice.randrange(13), begin_at=NOW + 99 + n, reserve=True)),
 }
 
@@ -69,6 +70,8 @@ def build(node_count: int, job_count: int, busy: float, request_for: Callable[[i
     }
     rules = StartRules()
     rules.quotas.append(lambda one: [Quota(name, amount, 0, name) for name, amount in one.request.resources])
+    if request_for(1).queue:
+        rules.preemption = lambda one, other: "suspend" if one.request.queue == "a" and other.number % 2 else None
     running = [
         transitions.start(job(10**7 + i, plain(4)), (Share(f"n{i // 4}", 4, 8 * GB),), NOW - 30)
         for i in range(4 * int(node_count * busy))
@@ -76,7 +79,7 @@ def build(node_count: int, job_count: int, busy: float, request_for: Callable[[i
     requests = (request_for(number) for number in range(job_count))
     # A request for no processors stands for one for all of them.
     waiting = [job(n, one._replace(processors=one.processors or node_count * CPUS)) for n, one in enumerate(requests)]
-    return Scheduler(Cluster(nodes, rules, running), Policy(), waiting)
+    return Scheduler(Cluster(nodes, rules, (transitions.begin(one, NOW - 30) for one in running)), Policy(), waiting)
 
 
 def milliseconds(task: Callable[[], object]) -> float:
