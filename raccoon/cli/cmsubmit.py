@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import os
 import sys
 from typing import TYPE_CHECKING, Any, TextIO
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from raccoon.cli.command import REFUSED, Parser, connect, print_json, run, say, typed
 from raccoon.cli.job_options import add_job_options, job_fields, settle_begin
 from raccoon.cli.script_file import find_script
-from raccoon.cli.submitting import Prepare, stay_with, submit_steps
+from raccoon.cli.submitting import Prepare, print_ids, stay_with, submit_steps
 from raccoon.client import submission
 from raccoon.client.connection import Connection
 from raccoon.model.job_lists import parse_array
@@ -118,7 +119,7 @@ def _hand_over(connection: Connection, prepare: Prepare, count: int, options: ar
         return REFUSED
     ids = submit_steps(connection, prepare, count, tells_notices=not (options.quiet or asks))
     if not options.quiet:
-        print("\n".join(ids), flush=True)
+        print_ids(ids)
     return stay_with(connection, ids, options.interactive, options.wait, options.quiet)
 
 
@@ -177,4 +178,6 @@ def _confirm() -> bool:
 
 
 def main() -> None:
+    # Otherwise Python spends a tenth of the command's time sweeping its modules for garbage as it exits.
+    gc.freeze()
     run(_submit)

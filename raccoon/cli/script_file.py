@@ -4,8 +4,8 @@ import os
 from typing import NamedTuple
 
 from raccoon.model.errors import RaccoonError
+from raccoon.model.request import MAX_SCRIPT_BYTES
 
-MAX_SCRIPT_BYTES = 4 * 1024 * 1024
 _HEAD_BYTES = 256
 
 
@@ -33,4 +33,7 @@ def find_script(program: str, workdir: str | None) -> ScriptFile | None:
         os.path.isfile(other := os.path.join(folder, program)) and os.access(other, os.X_OK)
         for folder in os.get_exec_path()
     )
-    return ScriptFile(os.path.abspath(path), content, os.access(path, os.X_OK), is_shadowed)
+    is_executable = os.access(path, os.X_OK)
+    if not (content or is_executable or is_shadowed):
+        raise RaccoonError(f"{program} is empty; save the script first")
+    return ScriptFile(os.path.abspath(path), content, is_executable, is_shadowed)

@@ -9,12 +9,13 @@ from typing import Any
 
 from raccoon.cli.command import say
 from raccoon.cli.job_options import Begin, settle_begin
-from raccoon.cli.script_file import MAX_SCRIPT_BYTES, ScriptFile
+from raccoon.cli.script_file import ScriptFile
 from raccoon.cli.shims import is_shim
 from raccoon.client import submission
 from raccoon.client.connection import Connection
 from raccoon.model.errors import RaccoonError
 from raccoon.model.nodespec import parse_nodespec
+from raccoon.model.request import MAX_SCRIPT_BYTES
 from raccoon.model.text import to_bytes
 from raccoon.model.units import format_size
 from raccoon.scripts import body
@@ -73,6 +74,9 @@ class ScriptJobs:
         if self.dialect:
             step_ids = {earlier.name: job_id for earlier, job_id in zip(self.steps, earlier_ids, strict=False)}
             fields = translate(step, fields, self._flags, Setting(self.dialect, folder, environment, step_ids))
+            if self.dialect == "pbs" and "workdir" in step.fields:
+                # Or the usual `cd $PBS_O_WORKDIR` would undo the script's own -d or -w.
+                environment["PBS_O_WORKDIR"] = os.path.normpath(os.path.join(folder, fields["workdir"]))
             self._keep_counted_resources(connection, step, fields)
         if not step.command:
             fields = fields | {"script": os.fsdecode(to_bytes(self._copy(step)))}
@@ -88,8 +92,7 @@ class ScriptJobs:
             fields["begin"] = Begin(*fields["begin"])
         if "processors" in flags or "nodespec" in flags:
             self._drop_size(step, fields)
-        if "memory_bytes" in flags:
-            _remove(step.stated, "memory_bytes", "memory_scope")
+        _remove(step.stated, *flags.keys() - {"processors"})
         if {"oe": "stderr", "eo": "stdout"}.get(fields.get("join", "")) in flags:
             del fields["join"]
         if "resources" in fields and "resources" in flags:

@@ -1,5 +1,6 @@
 """Handing prepared jobs to the daemon, and staying with them: what cmsubmit and qsub share."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,17 @@ def submit_steps(connection: Connection, prepare: Prepare, count: int, tells_not
             connection.call("cancel", ids)
         raise
     return ids
+
+
+def print_ids(ids: Sequence[str]) -> None:
+    """A caller that saw only a failure would submit the job again, so this one says that it exists."""
+    try:
+        # Unbuffered, or Python would fail again as it exits.
+        os.write(1, "".join(f"{job_id}\n" for job_id in ids).encode())
+    except OSError as error:
+        raise RaccoonError(
+            f"job {' '.join(ids)} was submitted, but its id could not be written: {error.strerror}"
+        ) from None
 
 
 def stay_with(connection: Connection, ids: Sequence[str], interactive: bool, waits: bool, quiet: bool) -> int:

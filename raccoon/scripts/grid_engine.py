@@ -74,11 +74,6 @@ def _hold_for_tasks(step: Step, text: str) -> None:
     _hold_for(step, text)
 
 
-def _variables(step: Step, text: str) -> None:
-    for entry in values.comma_list(text):
-        step.export(entry)
-
-
 def _any_host(text: str) -> str:
     """Of `[[host]:]path,...`, the path that is not for one host."""
     return min(text.split(","), key=lambda path: ":" in path[1:]).split(":", 1)[-1]
@@ -112,7 +107,7 @@ _OPTIONS: dict[str, Option | None] = {
     "-sync": Option(lambda step, text: setattr(step, "waits", values.yes(text))),
     "-t": Option(values.set_array),
     "-tc": field("max_running", lambda text: values.count(text, 0)),
-    "-v": Option(_variables),
+    "-v": Option(values.export_list),
     "-wd": field("workdir"),
 }
 

@@ -49,7 +49,7 @@ def _limit(key: str) -> Option:
 
 def _resources(scope: str) -> Option:
     def act(step: Step, text: str) -> None:
-        item = re.compile(r"(\w+)\s*\(([^()]*)\)")
+        item = re.compile(r"\b(\w+)\s*\(([^()]*)\)")
         if item.sub("", text).strip():
             raise RaccoonError(f"{text[:40]!r} is not a list such as ConsumableCpus(1) ConsumableMemory(2gb)")
         for name, amount in ((name, amount.strip()) for name, amount in item.findall(text)):
@@ -82,7 +82,7 @@ def _environment(step: Step, text: str) -> None:
         if entry.startswith("!"):
             step.reading.warn(f"{entry[:40]} is ignored: a job gets your whole environment")
         elif entry.upper() != "COPY_ALL":
-            name, equals, value = map(str.strip, expand_macros(entry, step.macros).partition("="))
+            name, equals, value = map(str.strip, _filled(step, entry).partition("="))
             step.export(name.removeprefix("$") + equals + value.strip('"'))
 
 
@@ -110,8 +110,20 @@ def _dependency(step: Step, text: str) -> None:
         step.depend(_CONDITIONS[match[2]], [match[1]])
 
 
+def _filled(step: Step, text: str) -> str:
+    text = expand_macros(text, step.macros)
+    if left := _MACRO.search(text):
+        step.reading.warn(f"{left[0][:40]} has no value here, and stays as it is")
+    return text
+
+
 def _expanded(act: Callable[..., object]) -> Option:
-    return Option(lambda step, text: act(step, expand_macros(text, step.macros)))
+    return Option(lambda step, text: act(step, _filled(step, text)))
+
+
+def _job_name(step: Step, text: str) -> None:
+    step.stated["name"] = text
+    step.set("name", _filled(step, text))
 
 
 _KEYWORDS = {
@@ -127,7 +139,7 @@ _KEYWORDS = {
     "initialdir": field("workdir"),
     "input": field("stdin"),
     "job_cpu_limit": _limit("cpu_seconds"),
-    "job_name": field("name"),
+    "job_name": Option(_job_name),
     "job_type": Option(_job_type),
     "min_processors": size("tasks", values.count),
     "node": Option(lambda step, text: setattr(step.resize(), "nodes", _node_count(step, text))),

@@ -52,7 +52,7 @@ def _name(step: Step, text: str) -> None:
 def _dependencies(step: Step, text: str) -> None:
     step.fields.pop("dependencies", None)
     for term in text.split("&&"):
-        match = _CONDITION.fullmatch(term)
+        match = _CONDITION.fullmatch(" ".join(term.split()))
         # numdone(12, *) asks that every task of an array be done.
         word = match and (match[1] or "done").removeprefix("num" if match[3] else "")
         if match is None or word not in _CONDITIONS:
@@ -66,7 +66,7 @@ def _dependencies(step: Step, text: str) -> None:
 
 
 def _requirements(step: Step, text: str) -> None:
-    section = re.compile(r"(\w+)\s*\[([^\]]*)\]")
+    section = re.compile(r"\b(\w+)\s*\[([^\]]*)\]")
     if re.search(r"[\[\]]", rest := section.sub(" ", text).strip()):
         raise RaccoonError(f"the brackets in {text[:40]!r} do not match")
     if rest:

@@ -37,11 +37,6 @@ def _project(step: Step, text: str) -> None:
         step.set("project", text)
 
 
-def _variables(step: Step, text: str) -> None:
-    for entry in values.comma_list(text):
-        step.export(entry)
-
-
 def _attributes(step: Step, text: str) -> None:
     # A comma starts the next attribute only before NAME=, since dependencies are a list too.
     for entry in re.split(r",(?=\w+=)", text):
@@ -94,7 +89,7 @@ _OPTIONS: dict[str, Option | None] = {
     "-r": field("rerun", values.yes),
     "-S": Option(_shell),
     "-t": Option(lambda step, text: _array(step, text, "-")),
-    "-v": Option(_variables),
+    "-v": Option(values.export_list),
     "-V": ALREADY_SO,
     "-w": field("workdir"),
     "-W": Option(_attributes),

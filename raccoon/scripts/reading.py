@@ -32,6 +32,7 @@ DIALECTS = {
     "loadleveler": Dialect("# @", "loadleveler", r"#\s*@", _LOADLEVELER_SIGN, anywhere=True, indented=True),
 }
 _DIRECTIVE = re.compile(r"(\s*)(?:" + "|".join(f"(?P<{name}>{d.directive})" for name, d in DIALECTS.items()) + ")")
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*["'\\]?([A-Za-z_]\w*)""")
 
 
 class Script(NamedTuple):
@@ -68,12 +69,18 @@ def read_script(
 
 
 def _directive_lines(text: str, reading: Reading) -> Iterator[_Line]:
-    numbered, is_late, count = enumerate(text.split("\n"), 1), False, 0
+    lines = text.split("\n")
+    numbered, is_late, count = enumerate(lines, 1), False, 0
+    last_seen = {line.strip(): number for number, line in enumerate(lines, 1)} if "<<" in text else {}
     for number, line in numbered:
         match = _DIRECTIVE.match(line)
         if match is None or match.lastgroup is None:
             # A lone colon is how old scripts chose sh.
-            is_late = is_late or (line.strip()[:1] not in ("", "#") and line.strip() != ":")
+            is_command = line.strip()[:1] not in ("", "#") and line.strip() != ":"
+            is_late |= is_command
+            # The directives in a here-document are those of another script, which this one writes.
+            if is_command and (here := _HERE_DOCUMENT.search(line)) and last_seen.get(here[1], 0) > number:
+                next(following for _, following in numbered if following.strip() == here[1])
             continue
         dialect, body = DIALECTS[match.lastgroup], line[match.end() :].rstrip()
         while (

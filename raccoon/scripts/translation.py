@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from raccoon.scripts.loadleveler import expand_macros
 from raccoon.scripts.step import Note, Step
 
 # What each system mails when the script does not say.
@@ -44,8 +45,6 @@ def translate(step: Step, fields: Mapping[str, Any], flags: Mapping[str, Any], s
         job["queue"] = _queue(step)
     if "dependencies" in own:
         job["dependencies"] = _dependencies(step, setting)
-    if "name" in own and setting.dialect == "loadleveler":
-        job["name"] = _expanded(step, job["name"])
     for key in own & {"workdir", "stdin"}:
         job[key] = _plain_path(step, key, setting)
     if "workdir" in own and setting.dialect == "pbs":
@@ -82,13 +81,7 @@ def _default_name(step: Step, stream: str, is_array: bool, dialect: str) -> str:
         return "slurm-%j.out" if stream == "stdout" else "slurm-%j.err"
     if dialect == "lsf" and stream in step.fields:
         return f"%j.{stream[3:]}"
-    return f"%x.{stream[3]}%A" + f"{step.task_separator}%a" * is_array
-
-
-def _expanded(step: Step, text: str) -> str:
-    from raccoon.scripts.loadleveler import expand_macros
-
-    return expand_macros(text, step.macros)
+    return f"%x.{stream[3]}" + (f"%A{step.task_separator}%a" if is_array else "%j")
 
 
 def _plain_path(step: Step, key: str, setting: Setting) -> str:
@@ -102,7 +95,7 @@ def _plain_path(step: Step, key: str, setting: Setting) -> str:
 def _pattern(step: Step, key: str, is_array: bool, setting: Setting) -> str:
     dialect, path, line = setting.dialect, step.fields[key], step.lines[key]
     if dialect == "loadleveler":
-        path = _expanded(step, path)
+        path = expand_macros(path, step.macros)
     elif dialect == "pbs":
         path = re.sub(r"^[\w.-]+:", "", path)
     if path.startswith("~"):

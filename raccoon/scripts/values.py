@@ -100,6 +100,11 @@ def comma_list(text: str) -> list[str]:
     return [re.sub(r"""(?<==)(["'])(.*)\1$""", r"\2", item.strip(), flags=re.DOTALL) for item in items if item.strip()]
 
 
+def export_list(step: Step, text: str) -> None:
+    for entry in comma_list(text):
+        step.export(entry)
+
+
 def set_site_resource(step: Step, name: str, value: str) -> None:
     """A resource that the system's manual leaves to each site."""
     if name.lower() in ("gpu", "gpus", "ngpus") and is_number(value):

@@ -7,10 +7,11 @@ import os
 import sys
 
 from raccoon.cli.command import Parser, connect, run
-from raccoon.cli.script_file import MAX_SCRIPT_BYTES, ScriptFile, find_script
+from raccoon.cli.script_file import ScriptFile, find_script
 from raccoon.cli.script_jobs import ScriptJobs
-from raccoon.cli.submitting import stay_with, submit_steps
+from raccoon.cli.submitting import print_ids, stay_with, submit_steps
 from raccoon.model.errors import RaccoonError
+from raccoon.model.request import MAX_SCRIPT_BYTES
 
 _FLAGS = "a:A:b:c:C:d:D:e:fF:hIj:J:k:l:L:m:M:nN:o:p:P:q:r:R:S:t:T:u:v:Vw:W:xXz"
 
@@ -48,7 +49,7 @@ def _submit() -> int:
     step.command = program
     ids = submit_steps(connection, functools.partial(jobs.prepare, connection, {}), 1, tells_notices=True)
     if "-z" not in given:
-        print(ids[0] + "[]" * ("array" in step.fields), flush=True)
+        print_ids([ids[0] + "[]" * ("array" in step.fields)])
     return stay_with(connection, ids, interactive, step.waits, quiet=False)
 
 
