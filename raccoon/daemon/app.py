@@ -78,6 +78,8 @@ def _run(core: Core, health: Health) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # What start-up made lives for ever, so the collector need not walk it again and again.
     gc.freeze()
+    # By default it runs every 700 objects, which is a third of the cost of taking in a large array.
+    gc.set_threshold(50_000, 20, 20)
     for worker in core.workers:
         worker.thread.start()
     health.watch()

@@ -7,6 +7,7 @@ Memory changes only after the commit, so a refused write leaves everything as it
 """
 
 import contextlib
+import itertools
 import logging
 import sqlite3
 import time
@@ -36,22 +37,27 @@ class Change:
         self.db = ledger.db
         self.now = time.time()
         self.updates: list[Update] = []
+        self.added: dict[int, dict[str, Job]] = {}
         self._ledger = ledger
         self._latest: dict[str, Job] = {}
         self._request_ids: dict[tuple[int, JobRequest], int | None] = {}
 
     def current(self, job: Job) -> Job:
         """The job as this transaction has left it so far."""
-        return self._latest.get(job.id) or self._ledger.jobs.get(job.id) or job
+        return self._changed(job) or self._ledger.jobs.get(job.id) or job
+
+    def _changed(self, job: Job) -> Job | None:
+        return self._latest.get(job.id) or self.added.get(job.number, {}).get(job.id)
 
     def add(self, jobs: Sequence[Job]) -> None:
+        """One submission's jobs, which differ only in their ids."""
         stored_jobs.insert(self.db, jobs)
-        self._latest.update((job.id, job) for job in jobs)
-        self.updates += [Update(None, job, "submitted") for job in jobs]
+        self.added[jobs[0].number] = {job.id: job for job in jobs}
+        self.updates += map(Update._make, zip(itertools.repeat(None), jobs, itertools.repeat("submitted")))
 
     def put(self, job: Job, event: str = "", detail: str | None = None) -> None:
         """A change of state is an event by itself; name any other that the job's history should show."""
-        before = self._latest.get(job.id) or self._ledger.first(job.id)
+        before = self._changed(job) or self._ledger.first(job.id)
         if job == before:
             return
         if job.state is not before.state:
@@ -122,8 +128,11 @@ class Ledger:
             raise
         if change.updates:
             self.storage_fault = None
-        for update in change.updates:
-            self._remember(update.after)
+        for jobs in change.added.values():
+            self._remember_new(jobs)
+        for before, after, _ in change.updates:
+            if before is not None:
+                self._remember(after)
         for listener in self.after_commit if change.updates else ():
             try:
                 listener(change.updates)
@@ -143,6 +152,12 @@ class Ledger:
         if job != self.jobs.get(job.id):
             with self.change() as change:
                 change.put(job, event)
+
+    def _remember_new(self, jobs: dict[str, Job]) -> None:
+        self.jobs |= jobs
+        self.waiting |= jobs
+        if (first := next(iter(jobs.values()))).task != NO_TASK:
+            self._arrays[first.number] = jobs
 
     def _remember(self, job: Job) -> None:
         live = job.state not in FINAL

@@ -1,6 +1,5 @@
 """Users' bytes as text, and users' text made safe to show."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -31,5 +30,7 @@ def counted(count: int, noun: str) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of an error message that names the nearest known word, or nothing."""
+    import difflib  # every command loads this module, and few need this
+
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""

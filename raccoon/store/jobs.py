@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from raccoon.model.job import NO_TASK, Job, Share, Usage, format_id
@@ -31,10 +31,13 @@ class Event(NamedTuple):
     detail: str
 
 
-def insert(db: sqlite3.Connection, jobs: Iterable[Job]) -> None:
-    db.executemany(
-        "INSERT INTO jobs (number, task, state, reason, hold, awaits_dependencies) VALUES (?, ?, ?, ?, ?, ?)",
-        ((j.number, j.task, j.state.value, printable(j.reason), j.hold, int(j.awaits_dependencies)) for j in jobs),
+def insert(db: sqlite3.Connection, jobs: Sequence[Job]) -> None:
+    """One submission's jobs, which differ only in their ids."""
+    like, tasks = jobs[0], json.dumps([job.task for job in jobs])
+    db.execute(
+        "INSERT INTO jobs (number, state, reason, hold, awaits_dependencies, task)"
+        " SELECT ?, ?, ?, ?, ?, value FROM json_each(?)",
+        (like.number, like.state.value, printable(like.reason), like.hold, like.awaits_dependencies, tasks),
     )
 
 
