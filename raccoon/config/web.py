@@ -23,6 +23,6 @@ class Web(Section):
     hosts: tuple[Annotated[str, from_text(_host_name)], ...] = ()
     """Further names that browsers reach the page by. `localhost`, addresses and this machine's name always work."""
     hide_names: bool = False
-    """Leave the names of users, groups, projects and jobs, and reasons that could hold them, off the page."""
+    """Leave the names of users and jobs off the page, and with them any remark that could hold one."""
     refresh: Seconds = Field(default=5, ge=0.2, le=3600)
     """Time between updates of an open page."""

@@ -90,10 +90,7 @@ class Jobs:
         return ("", "", "") if self._snapshot.hide_names else (job.request.name, job.owner.user, job.request.project)
 
     def row(self, job: Job) -> JobRow:
-        if job.state is State.QUEUED:
-            reason = self._why_queued(job)
-        else:
-            reason = self.remark(job.reason)
+        reason = self._why_queued(job) if job.state is State.QUEUED else self.remark(job.reason)
         elapsed = job.elapsed_seconds(self._snapshot.now)
         return JobRow(job, *self.names(job), reason, self._ranks.get(job.id), self.planned.get(job.id), elapsed)
 
@@ -109,8 +106,6 @@ class Jobs:
         if not self._snapshot.hide_names:
             return reason
         # These are the scheduler's own words. They name no one but the job's owner, outside a reservation's remark.
-        names = filter(
-            None, (job.owner.user, job.owner.group, *job.owner.groups, job.request.name, job.request.project)
-        )
+        names = filter(None, (job.owner.user, job.owner.group, *job.owner.groups, job.request.project))
         reason = re.sub(r"(reservation \S+) \(.*", r"\1", reason)
         return re.sub(rf"(?<!\w)(?:{'|'.join(map(re.escape, names))})(?!\w)", "\N{HORIZONTAL ELLIPSIS}", reason)

@@ -12,6 +12,8 @@ from raccoon.model.job import Job
 from raccoon.model.node import NodeState
 from raccoon.model.states import State
 from raccoon.model.text import counted, printable
+from raccoon.policy.allocations import Account, Window
+from raccoon.policy.engine import FacilityShare
 from raccoon.web import charts, nodes, wording
 from raccoon.web.jobs import Jobs, count_queues
 from raccoon.web.query import MAX_SEARCH_LENGTH, SPANS, Paged, Query
@@ -82,10 +84,11 @@ def cluster(snapshot: Snapshot, query: Query) -> bytes:
 
 def schedule(snapshot: Snapshot, query: Query) -> bytes:
     jobs = Jobs(snapshot)
-    rows = [nodes.row_of(snapshot, name) for name in in_turns(snapshot.nodes)]
-    paged = Paged(nodes.matching(rows, query.words), query, PAGE_ROWS)
+    rows = nodes.matching([nodes.row_of(snapshot, name) for name in in_turns(snapshot.nodes)], query.words)
     plan = Schedule(snapshot, jobs.planned.values(), query.span)
-    return _render("schedule", snapshot, query, plan=plan, paged=paged, jobs=jobs)
+    paged = Paged(plan.bands(rows) if len(rows) > PAGE_ROWS else [[row] for row in rows], query, PAGE_ROWS)
+    unplanned = sum(job.state is State.QUEUED for job in in_turns(snapshot.waiting.values())) - len(jobs.planned)
+    return _render("schedule", snapshot, query, plan=plan, paged=paged, jobs=jobs, unplanned=unplanned)
 
 
 def queue(snapshot: Snapshot, query: Query, finished: Sequence[Job]) -> bytes:
@@ -116,6 +119,18 @@ def node(snapshot: Snapshot, query: Query) -> bytes:
 def job(snapshot: Snapshot, query: Query, found: Job, events: Sequence[tuple[float, str, str]]) -> bytes:
     jobs = Jobs(snapshot)
     return _render("job", snapshot, query, row=jobs.row(found), events=events, jobs=jobs)
+
+
+def allocations(
+    snapshot: Snapshot,
+    query: Query,
+    accounts: Sequence[tuple[Account, Sequence[Window]]],
+    shares: Sequence[FacilityShare],
+) -> bytes:
+    found = [
+        each for each in accounts if all(word in f"{each[0].kind} {each[0].name}".casefold() for word in query.words)
+    ]
+    return _render("allocations", snapshot, query, paged=Paged(found, query, PAGE_ROWS), shares=shares)
 
 
 def refusal(snapshot: Snapshot, query: Query, message: str) -> bytes:

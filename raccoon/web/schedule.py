@@ -4,11 +4,12 @@ import itertools
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from raccoon.model.node import Node, NodeState
 from raccoon.model.states import State
+from raccoon.web.nodes import NodeRow
 from raccoon.web.query import SPANS
 from raccoon.web.snapshot import Snapshot, Stay
 from raccoon.web.turns import in_turns
@@ -16,6 +17,7 @@ from raccoon.web.turns import in_turns
 _TICKS = (180, 600, 1800, 7200, 14400, 43200, 172800)  # seconds between marks, for each of SPANS
 _LEAST_GAP_SECONDS = 60
 _MOST_GAPS = 6
+_SLACK_SECONDS = 2
 
 
 class Bar(NamedTuple):
@@ -60,7 +62,8 @@ class Schedule:
             for job in in_turns(snapshot.active.values())
             if job.state is not State.SUSPENDED
         ]
-        stays += sorted((stay for stay in planned if stay.end > now), key=lambda stay: stay.start)
+        coming = (stay._replace(start=max(now, stay.start)) for stay in planned if stay.end > now)
+        stays += sorted(coming, key=lambda stay: stay.start)
         self.is_empty = not stays and not snapshot.closures
         self.span = span or _fitting_span(sorted(stay.end - now for stay in stays))
         self._seconds = SPANS[self.span]
@@ -80,6 +83,28 @@ class Schedule:
             local = time.localtime(moment)
             form = "%a %d" if step >= 86400 or local[3:5] == (0, 0) else "%H:%M"
             yield self._place(moment), time.strftime(form, local)
+
+    def bands(self, rows: Iterable[NodeRow]) -> list[list[NodeRow]]:
+        """Neighbours that would be drawn the same, together."""
+
+        def look(row: NodeRow) -> object:
+            stays = [(stay.job.id, cpus) for stay, cpus in self._on_node[row.name]]
+            return row.state, row.node and row.node.cpus, stays, [row.name in c.nodes for c in self._snapshot.closures]
+
+        return [list(alike) for _, alike in itertools.groupby(in_turns(rows), look)]
+
+    def outline(self, kinds: Container[str]) -> str:
+        """The share of all processors that such jobs hold over time, as an SVG path in a box of 100 by 100."""
+        changes: Counter[float] = Counter()
+        for stays in in_turns(self._on_node.values()):
+            for stay, cpus in stays:
+                if stay.kind in kinds:
+                    changes[stay.start] += cpus
+                    changes[stay.end] -= cpus
+        moments, whole = sorted(changes), sum(node.cpus for node in self._snapshot.nodes.values()) or 1
+        held = zip(moments, itertools.accumulate(changes[moment] for moment in moments), strict=True)
+        heights = {round(self._place(moment), 1): min(100, 100 * cpus / whole) for moment, cpus in in_turns(held)}
+        return f"M0 100{''.join(f'H{x}V{100 - height:.1f}' for x, height in heights.items())}Z"
 
     def bars(self, node: Node) -> list[Bar]:
         """A job's height is its share of the node's processors."""
@@ -144,7 +169,7 @@ def _take(lanes: list[_Lane], stay: Stay, cpus: int) -> list[tuple[int, int]]:
     """Give a job the first free lanes. Jobs that share processors get further ones, so that none hides another."""
     taken: list[tuple[int, int]] = []
     # The plan was made a moment ago, so its times and the running jobs' may differ a little.
-    start, index = stay.start + _LEAST_GAP_SECONDS * (stay.kind != "running"), 0
+    start, index = stay.start + _SLACK_SECONDS * (stay.kind != "running"), 0
     while cpus:
         if index == len(lanes):
             lanes.append(_Lane(lanes[-1].first + lanes[-1].size, cpus, 0))

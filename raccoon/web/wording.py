@@ -1,5 +1,6 @@
 """Numbers, times and node names as the pages write them."""
 
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -7,6 +8,9 @@ from collections.abc import Sequence
 from ClusterShell.NodeSet import RESOLVER_NOGROUP as NO_GROUPS
 from ClusterShell.NodeSet import NodeSet
 
+from raccoon.web.turns import in_turns
+
+_MOST_FOLDED = 1024
 NOTHING = "\N{EN DASH}"
 
 
@@ -51,9 +55,16 @@ def moment(at: float, now: float, seconds: bool = False) -> str:
     return time.strftime(date + ("%H:%M:%S" if seconds else "%H:%M"), then)
 
 
-def node_set(names: Sequence[str], most: int = 64) -> str:
-    """Folding is slow, and a long list of scattered names unreadable, so there is a limit."""
-    if len(names) == 1:
-        return names[0]
-    folded = str(NodeSet.fromlist(names[:most], resolver=NO_GROUPS))
-    return folded + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def node_set(names: Sequence[str], width: int = 200) -> str:
+    """As `n[0-3,7]`. If that is longer than `width`, the first few and a count."""
+    count = min(len(names), _MOST_FOLDED)
+    while len(text := _fold(tuple(names[:count]))) > width and count > 1:
+        count //= 4 if count >= 4 else 2
+    return text + (f" and {len(names) - count:,} more" if len(names) > count else "")
+
+
+@functools.lru_cache(maxsize=256)
+def _fold(names: tuple[str, ...]) -> str:
+    folded = NodeSet(resolver=NO_GROUPS)
+    folded.updaten(in_turns(names))
+    return str(folded)

@@ -33,7 +33,7 @@ class Observer:
         self._history.add(time.time(), self._monitor.hosts, local, sum(batch.cpus.values()), queued)
 
     def snapshot(self, health: Mapping[str, Any]) -> Snapshot:
-        core, settings, plan = self._core, self._core.settings, self._gate.plan
+        core, settings, plan, site = self._core, self._core.settings, self._gate.plan, self._core.policy.site
         # Copying a dict is one step, which the wiki thread cannot interrupt. A job may start between the two.
         waiting, active = core.ledger.waiting.copy(), core.ledger.active.copy()
         for job_id in active:
@@ -59,5 +59,6 @@ class Observer:
             planned=[Stay(*each, "reserved" if each.job.id in plan.reserved else "planned") for each in plan.starts],
             planned_at=plan.made_at,
             closures=plan.closures,
+            has_accounts=bool(site.projects or site.divisions or site.facilities),
             daemon=Daemon(health["raccoon"], health["started_at"], health["threads"], busy, *counts),
         )

@@ -93,8 +93,11 @@ class _Connection(http.HTTPChannel):
         if self._received > MAX_REQUEST_BYTES:
             message = f"the request is over the limit of {MAX_REQUEST_BYTES // 1024} KB"
             self.refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
-        else:
+            return
+        try:
             super().dataReceived(data)
+        except ValueError:  # Twisted's, at a length with thousands of digits
+            self.refuse(HTTPStatus.BAD_REQUEST, "the request is not valid HTTP")
 
     def refuse(self, status: HTTPStatus, message: str) -> None:
         """What the client is still sending is dropped, since closing both ways would hide the answer from it."""

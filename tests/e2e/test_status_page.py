@@ -1,0 +1,232 @@
+"""The status page, /metrics and /healthz of a real instance, over HTTP."""
+
+import contextlib
+import gzip
+import json
+import re
+import shutil
+import socket
+import subprocess
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from raccoon.daemon.web import server
+from tests.harness import Site, need, until
+from tests.pages import Pages
+from tests.supermon import connect, read_all
+
+SETTINGS = """
+kill_grace: 1s
+supermon: {interval: 0.5s}
+web: {refresh: 0.2s, hosts: [Status.Lab.Example]}
+order: fairshare
+facilities: {physics: 3, biology: 1}
+projects:
+  storms: {facility: physics, hours_30d: 500}
+  glaciers: {facility: biology, cut_off: true}
+"""
+
+
+@pytest.fixture(scope="module")
+def _instance(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("web"))
+    yield site.up("--nodes", "2", "--cpus", "2", settings=SETTINGS)
+    site.close()
+
+
+@pytest.fixture
+def lab(_instance):
+    yield _instance
+    if live := [job["id"] for job in _instance.client.jobs()]:
+        _instance.run("cmcancel", *live, status=None)
+        _instance.client.wait(live, 60)
+
+
+@pytest.fixture
+def pages(lab):
+    return Pages(lab)
+
+
+def everything(pages, *jobs):
+    views = ["", "schedule", "queue", "queue?show=finished", "nodes", "node?name=n0", "allocations", "metrics"]
+    return "".join(pages.source(path) for path in (*views, *(f"job?id={job}" for job in jobs)))
+
+
+def figures(pages):
+    families = text_string_to_metric_families(pages.source("metrics"))
+    return {(each.name, *sorted(each.labels.values())): each.value for family in families for each in family.samples}
+
+
+def test_the_page_is_on_loopback_and_up_prints_its_address(lab, pages):
+    assert pages.address.startswith("127.0.0.1:")
+    assert pages.address in lab.run("raccoon", "up").stderr
+
+
+def test_jobs_are_listed_in_order_with_why_they_wait_and_drawn_with_the_gap_they_leave(lab, pages):
+    held = lab.shell("true", "--hold")
+    running = lab.shell("sleep 600", processors=3, time="60")
+    lab.reaches(running, "running")
+    wide = lab.shell("true", "-N", "wide", processors=4)
+    rows = until(lambda: "reserved for" in "".join(rows := pages.rows("queue")) and rows, "the plan")
+    assert [row.split()[0] for row in rows] == [running, wide, held]
+    assert "n[0-1]" in rows[0]
+    assert "queued #1" in rows[1] and "waits for" in rows[1]
+    assert [row.split()[0] for row in pages.rows("queue?q=WIDE+queued")] == [wide]
+    text = until(lambda: "reserved from" in (text := pages.text("schedule")) and text, "the schedule")
+    assert "1 processor for up to " in text
+    assert [row.split()[0] for row in pages.rows("node?name=n0")] == [running, wide]
+    assert "Processors in use 3 of 4" in pages.text("")
+
+
+def test_reservations_and_drained_nodes_are_shown(lab, pages):
+    lab.run("raccoon", "drain", "n1", "--reason", "<b>fan</b>")
+    lab.run("raccoon", "reserve", "add", "n0", "--name", "course", "--start", "+1h", "--for", "10m")
+    try:
+        until(lambda: "drained n1 <b>fan</b>" in pages.text(""), "the drained node")
+        until(lambda: "reservation course" in pages.text("schedule"), "the reservation")
+    finally:
+        lab.run("raccoon", "resume", "n1")
+        lab.run("raccoon", "reserve", "remove", "course")
+
+
+def test_allocations_and_shares_are_shown(pages):
+    assert pages.rows("allocations") == [
+        "physics 75% 0%",
+        "biology 25% 0%",
+        "storms project 0 of 500 0 no limit within its own allocation",
+        "glaciers project 0 no limit 0 no limit cut off",
+    ]
+
+
+def test_no_page_shows_arguments_environment_script_output_or_paths(lab, pages):
+    script = lab.work / "run.sh"
+    script.write_text("#!/bin/sh\necho secret-output\n")
+    ran = lab.submit("-p", 1, "-t", 5, "-v", "TOKEN=secret-value", "-o", "secret-file", script, "secret-argument")
+    assert lab.output(ran) == "secret-output\n"
+    (folder := lab.work / "secret-folder").mkdir()
+    broken = lab.shell("echo secret-command", "--hold", "-w", folder)
+    folder.rmdir()
+    lab.run("cmalter", broken, "--release")
+    assert "secret-folder" in lab.ended(broken)["reason"]
+    until(lambda: "could not start: No such file" in pages.text("queue?show=finished"), "the failure")
+    seen = everything(pages, ran, broken)
+    assert "secret" not in seen
+    assert str(lab.work) not in seen
+
+
+def test_a_reload_hides_names_from_pages_and_from_searches(lab, pages):
+    running = lab.shell("sleep 600", "-N", "zebra", processors=4)
+    user = lab.reaches(running, "running")["user"]
+    waiting, cancelled, held = (lab.shell("true", "-N", "zebra") for _ in range(3))
+    lab.client.cancel(cancelled)
+    lab.client.hold(held, "ask zebra")
+    until(lambda: "zebra" in pages.text("queue?q=zebra&show=held"), "the names")
+    lab.configure(SETTINGS.replace("web: {", "web: {hide_names: yes, "))
+    try:
+        lab.run("raccoon", "reload")
+        until(lambda: not pages.rows("queue?q=zebra"), "the search to find nothing")
+        assert not pages.rows(f"queue?q={user}")
+        seen = everything(pages, running, waiting, cancelled, held)
+        assert not re.search(rf"zebra|\b{user}\b", seen)
+        until(lambda: "waits for" in pages.text(f"job?id={waiting}"), "why it waits")
+    finally:
+        lab.configure(SETTINGS)
+        lab.run("raccoon", "reload")
+
+
+def test_metrics_count_nodes_and_jobs_and_promtool_accepts_them(lab, pages):
+    need(shutil.which("promtool"), "promtool")
+    completed = ("raccoon_jobs_ended_total", "completed")
+    job = lab.shell("sleep 600", processors=2)
+    lab.reaches(job, "running")
+    before = until(lambda: (now := figures(pages))["raccoon_queue_used_cpus", "batch"] == 2 and now, "the job")
+    lab.output(lab.shell("true"))
+    now = until(lambda: (now := figures(pages))[completed] == before[completed] + 1 and now, "the count")
+    assert now["raccoon_jobs", "batch", "running"] == now["raccoon_thread_up", "wiki"] == 1
+    assert now["raccoon_scheduler_wait_seconds_count",] == before["raccoon_scheduler_wait_seconds_count",] + 1
+    assert now["raccoon_nodes", "up"] == now["raccoon_node_cpus", "n0"] == 2
+    until(lambda: ("raccoon_node_busy_cpus", "n0") in figures(pages), "two samples")
+    check = subprocess.run(["promtool", "check", "metrics"], input=pages.get("metrics").body, capture_output=True)
+    assert (check.returncode, check.stdout + check.stderr) == (0, b"")
+
+
+def test_healthz_names_the_three_threads(pages):
+    threads = dict.fromkeys(("translate", "wiki", "xmlrpc"), "ok")
+    assert json.loads(pages.source("healthz")) == {"healthy": True, "threads": threads}
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        *(
+            (host, 200)
+            for host in ("localhost", "LOCALHOST:9", "[::1]:80", "status.lab.example.", socket.gethostname())
+        ),
+        *((host, 403) for host in ("other.example", "localhost.other.example", "192.0.2.1", "", "localhost@other")),
+    ],
+)
+def test_only_the_servers_own_names_are_answered(pages, host, status):
+    assert [pages.get(path, {"Host": host}).status for path in ("", "metrics", "healthz")] == [status] * 3
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "words"),
+    [
+        ("job?id=99999", 404, "no job 99999"),
+        ("job?id=%3Cb%3E", 400, "&lt;b&gt;&#39; is not a job id"),
+        ("job", 400, "not a job id"),
+        ("node?name=%ff%00", 404, "no node"),
+        ("queue?page=0", 400, "whole number"),
+        ("queue?page=999999", 200, "Queue"),
+        ("queue?show=all", 400, "must be one of"),
+        ("queue?q=" + "x" * 201, 400, "limit of 200"),
+        ("../raccoon.yaml", 404, "no such page"),
+        ("queue?q=" + "x" * server.MAX_REQUEST_BYTES, 431, "limit of 16 KB"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_address_gets_a_clear_answer(pages, path, status, words):
+    response = pages.get(path)
+    assert response.status == status
+    assert words in response.body.decode()
+
+
+def test_the_page_is_read_only(pages):
+    assert pages.get("queue", method="DELETE").status == 405
+    assert pages.get("queue", method="POST", body=b"x").status == 405
+    assert pages.get("queue", method="POST", body=iter([b"chunk"])).status == 405
+    assert pages.get("queue", method="POST", body=b"x" * 2**20).status in (405, 431)
+    assert pages.get("queue", {"Content-Length": "9" * 5000}).status == 400
+    head = pages.get("queue", method="HEAD")
+    assert (head.status, head.body) == (200, b"")
+
+
+def test_pages_are_compressed_for_those_who_ask(pages):
+    assert b"</html>" in gzip.decompress(pages.get("", {"Accept-Encoding": "gzip, br"}).body)
+
+
+def test_silent_connections_make_room_for_readers(pages):
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(connect(pages.address)) for _ in range(server.MAX_CONNECTIONS)]
+        assert pages.get("healthz").status == 200
+        with pytest.raises(ConnectionResetError):
+            silent[0].recv(1)
+
+
+def test_a_connection_carries_one_request_and_a_reader_may_leave_early(pages):
+    request = b"GET /nodes HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    with connect(pages.address) as impatient:
+        impatient.sendall(request)
+    connection = connect(pages.address)
+    connection.sendall(request * 3)
+    assert read_all(connection).count(b"HTTP/1.1 200") == 1
+
+
+def test_under_maui_the_pages_say_who_decides(site):
+    site.up(settings="scheduler: maui\nwiki: {listen: '127.0.0.1:0'}\nweb: {refresh: 0.2s}\n")
+    pages = Pages(site)
+    site.shell("true")
+    until(lambda: "waits for Maui" in pages.text("queue"), "the reason")
+    assert "Maui decides what starts" in pages.text("schedule")
+    assert "Allocations" not in pages.text("")

@@ -1,0 +1,42 @@
+"""Reading the status page without a browser."""
+
+import http.client
+
+import lxml.html
+
+from tests.harness import DEADLINE_SECONDS
+
+
+class Pages:
+    def __init__(self, site):
+        self.address = site.client.status()["endpoints"]["web"]
+
+    def get(self, path, headers=None, method="GET", body=None):
+        """The response, with its bytes in `body`."""
+        connection = http.client.HTTPConnection(self.address, timeout=DEADLINE_SECONDS)
+        try:
+            connection.request(method, f"/{path}", body, headers or {})
+            response = connection.getresponse()
+            response.body = response.read()
+            return response
+        finally:
+            connection.close()
+
+    def source(self, path):
+        response = self.get(path)
+        assert response.status == 200, response.body
+        return response.body.decode()
+
+    def text(self, path):
+        return words_of(lxml.html.fromstring(self.source(path)))
+
+    def rows(self, path):
+        return rows_of(self.source(path))
+
+
+def words_of(element):
+    return " ".join(" ".join(element.itertext()).split())
+
+
+def rows_of(source):
+    return [words_of(row) for row in lxml.html.fromstring(source).iterfind(".//tbody/tr")]
