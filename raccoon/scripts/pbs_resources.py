@@ -34,7 +34,7 @@ def apply_resources(step: Step, resources: Mapping[str, Note]) -> None:
                 raise RaccoonError(f"its value is missing; write {name}=VALUE without blanks")
             if name == size:
                 _size(step, name, value, resources)
-            elif name == per_node:
+            elif name in (per_node, "mppnppn"):
                 step.resize().tasks_per_node = values.count(value)
             elif name in sizes:
                 step.reading.warn(f"-l {name} is ignored: -l {size} gives the job's size")

@@ -157,7 +157,7 @@ def _memory(option: str, scope: str) -> Option:
 _LONG: dict[str, Option | None] = {
     **dict.fromkeys(_MEANINGLESS.split()),
     "account": field("project"),
-    "array": Option(values.set_array),
+    "array": Option(lambda step, text: values.set_array(step, text.replace("[", "").replace("]", ""))),
     "begin": Option(lambda step, text: step.set("begin", (text, parse_begin(text, step.reading.now)))),
     "chdir": field("workdir"),
     "constraint": Option(_constraint),

@@ -28,9 +28,11 @@ def count(text: str, least: int = 1) -> int:
 
 def least_of_range(step: Step, text: str, separator: str) -> int:
     """A job has a fixed size here, so `4-16` is 4."""
-    least, is_range, most = text.partition(separator)
-    number = count(least or "1") if is_range and text != separator else count(text)
-    if is_range and (not most or count(most, number) != number):
+    first, is_range, last = text.partition(separator)
+    # Grid Engine takes the ends in either order, and either may be left out.
+    ends = {count(first or "1"), count(last or first)} if is_range else {count(text)}
+    number = min(ends)
+    if len(ends) > 1 or (is_range and not last):
         step.reading.warn(f"of the range {text} the job gets {number}")
     return number
 
@@ -107,8 +109,8 @@ def export_list(step: Step, text: str) -> None:
 
 def set_site_resource(step: Step, name: str, value: str) -> None:
     """A resource that the system's manual leaves to each site."""
-    if name.lower() in ("gpu", "gpus", "ngpus") and is_number(value):
-        step.resize().gpus = int(value), "job"
+    if name.lower() in ("gpu", "gpus", "ngpus") and (is_number(value) or value.lower() in ("", "true")):
+        step.resize().gpus = int(value) if is_number(value) else 1, "job"
     elif PROPERTY.fullmatch(name) and is_number(value) and int(value):
         step.count_resource(name, int(value))
     else:
