@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
+from raccoon.config.policy_conflicts import policy_conflicts
 from raccoon.config.schema import Settings
 from raccoon.config.shapes import KeyPath
 from raccoon.config.values import HostPort
@@ -16,6 +17,7 @@ _EVERY_INTERFACE = {"0.0.0.0", "::"}
 def conflicts(settings: Settings) -> Iterator[Conflict]:
     yield from _repeated_nodes(settings)
     yield from _shared_ports(settings)
+    yield from policy_conflicts(settings)
     defaults = [name for name, queue in settings.queues.items() if queue.default]
     for name in defaults[1:]:
         cause = f"only one queue can be the default, and {defaults[0]} already is"

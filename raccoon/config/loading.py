@@ -69,6 +69,7 @@ def _read(path: Path) -> str:
 
 def _validate(root: Item, flaws: list[Flaw]) -> Settings | None:
     values = Fitter(Settings, flaws).fit(root, Settings)
+    unsound: set[str | int] = set()
     try:
         settings = Settings.model_validate(values, context=NameBudget())
     except pydantic.ValidationError as error:
@@ -83,8 +84,11 @@ def _validate(root: Item, flaws: list[Flaw]) -> Settings | None:
             settings = Settings.model_validate(sound, context=NameBudget())
         except pydantic.ValidationError:
             return None
-    for path, cause, other in itertools.islice(conflicts(settings), MAX_FLAWS + 1):
-        flaws.append(Flaw(root.line_of(path), f"{format_path(path)}: {cause} (see line {root.line_of(other)})"))
+    # What was set aside as unsound must not be reported as missing too.
+    real = (conflict for conflict in conflicts(settings) if conflict[2][0] not in unsound)
+    for path, cause, other in itertools.islice(real, MAX_FLAWS + 1):
+        pointer = f" (see line {root.line_of(other)})" if other[0] in values else ""
+        flaws.append(Flaw(root.line_of(path), f"{format_path(path)}: {cause}{pointer}"))
     return settings
 
 

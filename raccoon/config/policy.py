@@ -101,8 +101,8 @@ class PolicyKeys(QueueKeys):
     order: Literal["balanced", "fifo", "bps", "fairshare"] = "balanced"
     """The order of waiting jobs. `balanced` lets short jobs go ahead, within bounds; `fifo` is arrival;
     `bps` splits the machine among facilities; `fairshare` follows a tree of shares."""
-    half_life: Seconds = Field(default=7 * 86400, ge=1)
-    """The time after which past use counts half, under `bps` and `fairshare`."""
+    half_life: Seconds = Field(default=14 * 86400, ge=1)
+    """The time after which past use counts half, under `order: fairshare`."""
     per_user: Caps = Caps()
     """Caps on each user, unless the user's own entry or a group's `per_user` has that cap."""
     users: dict[str, User] = Field(default_factory=dict)

@@ -16,9 +16,12 @@ from raccoon.policy.site import ROLES, Site
 from raccoon.policy.usage import Meter
 
 # A processor in use weighs as much as this much past use, so an imbalance is made good over about this long.
+# Where every job is shorter, the longest time limit takes its place.
 _HORIZON_SECONDS = 3600
 # Balances that are closer than this are equal, so that brief jobs start in the order that was shown.
 _TOLERANCE_SECONDS = 60
+# As a half-life. Leads are bounded, so they need not fade, and fading would bias the split where jobs are long.
+_LASTING_SECONDS = 1e15
 _UNSPLIT = ROLES.index("special"), ROLES.index("outside")
 
 
@@ -29,7 +32,7 @@ class Split:
         total = sum(tops.values()) or 1
         self._weights = {name: shares / total for name, shares in tops.items()} | {"": 1 / total}
         # By role and facility.
-        self._meters: defaultdict[tuple[int, str], Meter] = defaultdict(lambda: Meter(site.half_life_seconds))
+        self._meters: defaultdict[tuple[int, str], Meter] = defaultdict(lambda: Meter(_LASTING_SECONDS))
         self._waiting_counts: Counter[tuple[int, str]] = Counter()
         self._waiting: dict[str, tuple[int, str]] = {}
         # When a facility, a group or a user last had a job started, on a count of starts.
@@ -69,14 +72,13 @@ class Split:
         role, priority, (facility, group, user) = place
         for key in ((facility,), (facility, priority, group), (facility, priority, group, user), (priority, "", user)):
             self._turns[(role, *key)] = self._starts
-        # Waiting for room sets a facility back by at most the whole machine for one time limit. Any more comes from
-        # jobs that could not start anyway, as under a cap, and must not let it take over the machine later.
+        # Waiting for room sets a facility back by at most the whole machine for one time limit and one horizon.
+        # Any more comes from jobs that could not start anyway, as under a cap, and must not be saved up.
         busy = request.processors + sum(meter.rate for meter in self._meters.values())
-        self._most_busy, self._longest_seconds = (
-            max(self._most_busy, busy),
-            max(self._longest_seconds, request.wall_seconds),
-        )
-        most = self._least_balance(role, now) + self._most_busy * self._longest_seconds / self._weights[facility]
+        self._most_busy = max(self._most_busy, busy)
+        self._longest_seconds = max(self._longest_seconds, request.wall_seconds)
+        seconds = self._longest_seconds + min(self._longest_seconds, _HORIZON_SECONDS)
+        most = self._least_balance(role, now) + self._most_busy * seconds / self._weights[facility]
         if self._balance((role, facility), now) > most:
             self._set_balance((role, facility), most, now)
 
@@ -113,7 +115,7 @@ class Split:
         """The next job is always from the facility that would be furthest behind if all before it had started."""
         least, heap = self._least_balance(role, now), []
         for position, (facility, jobs) in enumerate(lines.items()):
-            step = _HORIZON_SECONDS / self._weights[facility]
+            step = min(_HORIZON_SECONDS, self._longest_seconds or _HORIZON_SECONDS) / self._weights[facility]
             # Jobs whose start time has just come have not been noted as waiting.
             lead = self._balance((role, facility), now) - least if self._waiting_counts[role, facility] else 0
             score = lead - lead % _TOLERANCE_SECONDS + self._meters[role, facility].rate * step

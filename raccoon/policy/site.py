@@ -83,7 +83,7 @@ class Site(NamedTuple):
     queues: Mapping[str, Queue] = {}
     default_queue: str = ""
     order: str = ""
-    half_life_seconds: float = 7 * 86400
+    half_life_seconds: float = 14 * 86400
     per_user: Caps = Caps()
     users: Mapping[str, Grant] = {}
     groups: Mapping[str, Grant] = {}

@@ -247,6 +247,13 @@ def test_a_slow_filter_is_killed_at_its_limit(filtered):
     assert not [process for process in site.processes() if process.name() == "filter"]
 
 
+def test_check_finds_a_filter_that_cannot_run_and_a_misspelt_member(site):
+    site.configure('filter: {program: /no/such/filter}\nprojects: {ocean: {members: ["@no-such-group"]}}')
+    report = site.run("raccoon", "check", status=1)
+    assert "the filter /no/such/filter is not a program" in report.stdout + report.stderr
+    assert "projects.ocean: there is no group @no-such-group" in report.stdout + report.stderr
+
+
 def test_simulate_tries_a_sites_policy_on_a_trace(site):
     (site.work / "site.yaml").write_text("""
         order: fairshare

@@ -252,3 +252,10 @@ def test_settings_that_could_not_work_are_refused(tmp_path, settings, message):
     (tmp_path / "raccoon.yaml").write_text(settings)
     with pytest.raises(RaccoonError, match=message):
         read_settings(tmp_path / "raccoon.yaml")
+
+
+def test_one_fault_among_the_queues_does_not_make_them_all_seem_missing(tmp_path):
+    (tmp_path / "raccoon.yaml").write_text("queues: {q: {role: hold, max_time: x}}\nprojects: {p: {hold_queue: q}}")
+    with pytest.raises(RaccoonError) as refusal:
+        read_settings(tmp_path / "raccoon.yaml")
+    assert len(str(refusal.value).splitlines()) == 1

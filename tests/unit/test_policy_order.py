@@ -95,20 +95,21 @@ def test_bps_saves_up_little_for_a_facility_whose_waiting_jobs_could_not_start()
     steady = [site.job("ann", processors=5) for _ in range(200)]
     late = [site.job("cal", processors=5, at=3 * DAY - 1) for _ in range(50)]
     ran = site.simulate(((job, HOUR) for job in [site.job("pat"), *steady, *late]), until=3 * DAY + 10 * HOUR)
-    assert 10 <= sum(job.id in ran for job in late) <= 12
+    assert 10 <= sum(job.id in ran for job in late) <= 14
 
 
-@pytest.mark.parametrize(("order", "share"), [("bps", 50), ("bps", 70), ("fairshare", 50), ("fairshare", 70)])
-def test_saturated_facilities_get_their_shares_whatever_the_shape_of_their_jobs(order, share):
+@pytest.mark.parametrize("order", ["bps", "fairshare"])
+@pytest.mark.parametrize(("share", "unit"), [(50, HOUR), (70, HOUR), (50, 20)])
+def test_saturated_facilities_get_their_shares_whatever_the_shape_of_their_jobs(order, share, unit):
     site, chance = centre(order, share, 100 - share, processors=32), random.Random(1)
     shapes = {"ann": (1, 2), "amy": (2, 4), "uma": (3,), "cal": (20, 24)}
     work = [
-        (site.job(user, processors=chance.choice(sizes), wall_seconds=6 * HOUR), chance.uniform(1, 6) * HOUR)
+        (site.job(user, processors=chance.choice(sizes), wall_seconds=6 * unit), chance.uniform(1, 6) * unit)
         for user, sizes in shapes.items()
         for _ in range(600)
     ]
     tally = Tally(lambda job: site.policy.site.project(job.request.project).facility[0])
-    site.simulate(work, until=8 * DAY, listener=tally.observe)
+    site.simulate(work, until=200 * unit, listener=tally.observe)
     com, csl = tally.portions()
     assert 100 * com.processor_hours / (com.processor_hours + csl.processor_hours) == pytest.approx(share, abs=3)
     assert com.contested_share == pytest.approx(share / 100, abs=0.03)

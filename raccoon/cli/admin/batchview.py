@@ -5,8 +5,10 @@ import json
 
 from raccoon.cli.command import Parser, connect, positive, print_json, say
 from raccoon.cli.table import print_table
+from raccoon.model.errors import RaccoonError
 from raccoon.model.text import counted
 
+_MOST_LISTED = 100_000
 _COLUMNS = {
     "ID": "id",
     "USER": "user",
@@ -32,6 +34,8 @@ def build_parser() -> Parser:
 
 
 def execute(options: argparse.Namespace) -> int:
+    if options.limit > _MOST_LISTED:
+        raise RaccoonError(f"batchview lists at most {_MOST_LISTED:,} jobs; give a lower --limit")
     view = json.loads(connect().call("batchview_json", options.limit))
     if options.json:
         print_json(view)

@@ -45,7 +45,8 @@ def examine(instance: Instance) -> Iterator[Finding]:
         return
     yield from _settings_file(instance, settings)
     yield from _ports(settings, report["endpoints"] if report else {})
-    yield from _administrators(settings)
+    yield from _accounts(settings)
+    yield from _filter(settings.filter.program)
     yield from _wrappers(settings)
     yield _mailer(settings.mail)
     yield from maui_setup.findings(instance, settings)
@@ -130,12 +131,29 @@ def _ports(settings: Settings, endpoints: Mapping[str, str | None]) -> Iterator[
                 yield "error", f"cannot listen on {address}: {error.strerror}; free it, or change {name}.listen"
 
 
-def _administrators(settings: Settings) -> Iterator[Finding]:
-    for name in settings.administrators:
-        try:
-            grp.getgrnam(name[1:]) if name.startswith("@") else pwd.getpwnam(name)
-        except (KeyError, ValueError):
-            yield "warning", f"administrators: there is no {'group' if name.startswith('@') else 'user'} {name}"
+def _accounts(settings: Settings) -> Iterator[Finding]:
+    lists = {
+        "administrators": settings.administrators,
+        "users": tuple(settings.users),
+        "groups": tuple(f"@{name}" for name in settings.groups),
+        **{f"queues.{name}": queue.allow + queue.deny for name, queue in settings.queues.items()},
+        **{f"projects.{name}": project.members for name, project in settings.projects.items()},
+    }
+    for key, names in lists.items():
+        for name in names:
+            try:
+                grp.getgrnam(name[1:]) if name.startswith("@") else pwd.getpwnam(name)
+            except (KeyError, ValueError):
+                yield "warning", f"{key}: there is no {'group' if name.startswith('@') else 'user'} {name}"
+
+
+def _filter(program: str | None) -> Iterator[Finding]:
+    if program is None:
+        return
+    if shutil.which(program) is None:
+        yield "error", f"the filter {program} is not a program, so it would fail on every job; check its path and mode"
+    elif os.stat(program).st_mode & stat.S_IWOTH:
+        yield "warning", f"anyone may change the filter {program}, which runs as the daemon; run `chmod o-w` on it"
 
 
 def _wrappers(settings: Settings) -> Iterator[Finding]:
