@@ -1,4 +1,5 @@
 import gzip
+import json
 
 import pytest
 from lxml import etree
@@ -61,15 +62,19 @@ def test_a_damaged_trace_is_refused_with_the_place(site, content, cause):
 
 
 def kth(site, *flags):
-    figures = site.json("raccoon", "simulate", shared_data("traces/KTH-SP2-1996.swf.gz"), *flags)
+    # Without the usual deadline, which a slow machine may need longer than.
+    with site.popen("raccoon", "simulate", shared_data("traces/KTH-SP2-1996.swf.gz"), "--json", *flags) as replay:
+        figures = json.loads(replay.communicate()[0])
     assert figures["jobs"] == 28_481
     return figures
 
 
+@pytest.mark.timeout(900)
 def test_kth_without_backfill_gives_the_reference_wait(site):
     assert round(kth(site, "--order", "fifo", "--backfill", "none")["mean_wait_seconds"]) == 353_776
 
 
+@pytest.mark.timeout(900)
 def test_kth_under_easy_gives_the_published_slowdown_and_the_default_policy_beats_it(site):
     easy, default = kth(site, "--order", "fifo", "--backfill", "easy"), kth(site)
     assert easy["mean_bounded_slowdown"] == pytest.approx(92.6, rel=0.01)
