@@ -40,7 +40,9 @@ def lacks():
     missing = [program for program in PROGRAMS if not shutil.which(program, path=PATH)]
     if missing or os.geteuid() != 0:
         return ", ".join(missing) or "root"
-    allowed = subprocess.run(["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "true"]).returncode == 0
+    allowed = (
+        subprocess.run(["unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "true"]).returncode == 0
+    )
     return None if allowed else "the right to make namespaces"
 
 
@@ -70,11 +72,13 @@ class Host:
                 f"mkdir -p {quoted}; mount --no-canonicalize --bind /proc/self/fd/{10 + index} {quoted}"
                 for index, quoted in enumerate(shlex.quote(str(path)) for path in kept)
             ),
+            # MPI tells machines apart by this.
+            "cat /proc/sys/kernel/random/uuid > /run/boot_id; mount --bind /run/boot_id /proc/sys/kernel/random/boot_id",
             "if [ -d /dev/input ]; then mount -t tmpfs tmpfs /dev/input; fi",
             # As process 1, bash reaps orphans. The host lasts until its input closes.
             f"mkdir /run/sshd {HOME}; echo ready; read",
         ]
-        namespaces = ["--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        namespaces = ["--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--mount-proc", "--kill-child"]
         self._holder = subprocess.Popen(
             ["unshare", *namespaces, "bash", "-ec", "\n".join(script)],
             cwd=self.etc,
@@ -90,7 +94,7 @@ class Host:
 
     def prefix(self, user="root", cwd="/"):
         """The words that run the rest of a command on this host."""
-        enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts", "--pid"]
+        enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts", "--ipc", "--pid"]
         become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups"]
         variables = [f"HOME={self._folder / user}", f"USER={user}", f"RACCOON_HOME={HOME}", f"PATH={PATH}"]
         return [*enter, *become, "env", "-C", str(cwd), *variables]

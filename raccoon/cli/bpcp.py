@@ -66,17 +66,19 @@ def _copy(source: Location, target: Location, options: argparse.Namespace, must_
     # As with cp, `folder/.` stands for what is in the folder.
     folder, name = (source.path, ".") if name == ".." else (folder, name)
     target_folder, target_name = os.path.split(target.path)
-    rename = "" if must_be_folder or not target_name else "s,^[^/]*," + re.sub(r"([\\&,])", r"\\\1", target_name) + ","
+    # tar has no way to quote the delimiter, so it is one that names do not hold.
+    rename = "\x01".join(["s", "^[^/]*", re.sub(r"([\\&])", r"\\\1", target_name), ""])
+    rename = "" if must_be_folder or not target_name else rename
     flags = ["--no-same-owner", *(["-p"] if options.preserve else ["--touch", "--no-same-permissions"])]
     reader, writer = socket.socketpair()
     with writer:
         pack = source.command(_PACK, folder or ".", name, "yes" if options.recursive else "")
-        packer = subprocess.Popen(pack, stdin=subprocess.DEVNULL, stdout=writer)
+        packer = subprocess.Popen(pack, stdin=subprocess.DEVNULL, stdout=writer.fileno())
     with reader:
         # A source that is refused has said why, and tar would add a complaint about an empty archive.
         has_data = bool(reader.recv(1, socket.MSG_PEEK))
         unpack = target.command(_UNPACK, target_folder or ".", rename, *flags)
-        unpacked = has_data and subprocess.run(unpack, stdin=reader).returncode == 0
+        unpacked = has_data and subprocess.run(unpack, stdin=reader.fileno()).returncode == 0
         while unpacked and reader.recv(65536):
             pass  # tar stops reading before the archive's padding
         if not unpacked:

@@ -32,7 +32,11 @@ def connect(master: str, instance: Instance, timeout_seconds: float) -> socket.s
         try:
             # In its own session, so that it is still there to cancel a job after Ctrl-C.
             process = subprocess.Popen(
-                ssh.command(master, line), stdin=theirs, stdout=theirs, stderr=errors, start_new_session=True
+                ssh.command(master, line),
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=errors,
+                start_new_session=True,
             )
         except OSError as error:
             ours.close()

@@ -128,11 +128,7 @@ class NodeKeys(Section):
     wrapper: str | None = None
     """A program that is given every job's command as its arguments, and runs as the user."""
     environment: Variables = Field(default_factory=dict)
-    """Variables that every job gets unless its submitter set them."""
-    group_environment: dict[str, Variables] = Field(default_factory=dict)
-    """The same by group. These come before the queue's, which come before the site's."""
-    user_environment: dict[str, Variables] = Field(default_factory=dict)
-    """The same by user. These come before the group's."""
+    """Variables that every job gets unless its submitter, or its user's, group's or queue's settings, set them."""
 
     def policy_of(self, entry: NodeRange) -> NodePolicy:
         availability = entry.available.conditions() if entry.available else None

@@ -52,8 +52,8 @@ class Door:
         return answer
 
     def _lease_for(self, uid: int, lease_id: str, node: str) -> Lease | None:
-        """None while a local lease is missing, which the master makes good after a crash."""
-        if self._local and lease_id and lease_id not in self._keeper.leases:
+        """None while a local daemon lacks its lease or its settings, which the master is about to send."""
+        if self._local and (lease_id not in self._keeper.leases if lease_id else not self._keeper.policies):
             return None
         for lease in reversed(self._keeper.leases_of(uid)):
             if node in lease.terms.cpus and lease_id in ("", lease.terms.id):

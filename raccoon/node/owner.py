@@ -14,11 +14,30 @@ from raccoon.model.units import format_duration, format_size
 from raccoon.node import members
 from raccoon.node.lease import Lease, clock
 from raccoon.policy.hours import opens_at
-from raccoon.shepherd.processes import Process, proportional_bytes
+from raccoon.shepherd.processes import proportional_bytes
 
 _INPUT_DEVICES = "/dev/input/event*"
 # That of the kernel's one-minute load average.
 _LOAD_SECONDS = 60
+
+
+class LoadAverage:
+    """A one-minute average of the runnable threads that are not Raccoon's."""
+
+    def __init__(self) -> None:
+        self.value = 0.0
+        self._sampled_at: float | None = None
+
+    def add(self, loadavg: str, own_threads: int, now: float) -> None:
+        """`loadavg` is the text of /proc/loadavg."""
+        average, _, _, threads, _ = loadavg.split()
+        # The daemon is itself running as it asks.
+        others = max(0, int(threads.partition("/")[0]) - 1 - own_threads)
+        if self._sampled_at is None:
+            self.value = min(max(0, float(average) - own_threads), others)
+        else:
+            self.value = others + (self.value - others) * math.exp((self._sampled_at - now) / _LOAD_SECONDS)
+        self._sampled_at = now
 
 
 class OwnerWatch:
@@ -26,8 +45,7 @@ class OwnerWatch:
         self._devices: dict[str, int] = {}
         self._input_at = -math.inf
         self._active_at = -math.inf
-        self._load: float | None = None
-        self._sampled_at = clock()
+        self._load = LoadAverage()
         self._free_memory_bytes = self._free_swap_bytes = 0
 
     def sample(self, conditions: Iterable[Availability], leases: Iterable[Lease]) -> None:
@@ -37,7 +55,8 @@ class OwnerWatch:
         if any(availability.idle_seconds for availability in conditions):
             self._watch_input()
         if any(availability.max_load for availability in conditions):
-            self._average_load(own)
+            with open("/proc/loadavg") as file:
+                self._load.add(file.read(), members.running_threads(own), clock())
         if any(availability.free_memory_bytes for availability in conditions):
             self._free_memory_bytes = psutil.virtual_memory().available + sum(map(proportional_bytes, own))
         if any(availability.free_swap_bytes for availability in conditions):
@@ -50,7 +69,7 @@ class OwnerWatch:
             return "it is outside its hours"
         if availability.idle_seconds and now - self._last_activity(availability) < availability.idle_seconds:
             return f"its owner has used it in the last {format_duration(availability.idle_seconds)}"
-        if 0 < availability.max_load < (self._load or 0):
+        if 0 < availability.max_load < self._load.value:
             return f"its owner's load is over {availability.max_load:g}"
         if self._free_memory_bytes < availability.free_memory_bytes:
             return f"it has under {format_size(availability.free_memory_bytes)} of RAM free"
@@ -86,16 +105,3 @@ class OwnerWatch:
             with contextlib.suppress(OSError):
                 moments += [os.stat(f"/dev/{login.terminal}").st_atime] if login.terminal else []
         self._active_at = max(moments)
-
-    def _average_load(self, own: list[Process]) -> None:
-        with open("/proc/loadavg") as file:
-            average, _, _, threads, _ = file.read().split()
-        own_threads = members.running_threads(own)
-        # The daemon is itself running as it asks.
-        others = max(0, int(threads.partition("/")[0]) - 1 - own_threads)
-        weight = math.exp((self._sampled_at - clock()) / _LOAD_SECONDS)
-        self._sampled_at = clock()
-        if self._load is None:
-            self._load = min(max(0, float(average) - own_threads), others)
-        else:
-            self._load = self._load * weight + others * (1 - weight)

@@ -100,7 +100,7 @@ class Step:
             try:
                 answer = node_socket.ask(self._folder, question)
             except OSError as error:
-                if not launch.lease or time.monotonic() - heard_at > _PATIENCE_SECONDS:
+                if time.monotonic() - heard_at > (_PATIENCE_SECONDS if launch.lease or self._local else 0):
                     cause = error.strerror or "timed out"
                     raise RaccoonError(f"its node daemon does not answer in {self._folder}: {cause}") from None
             else:
@@ -200,7 +200,8 @@ def _adapted(launch: Launch, terms: Message) -> Launch:
         return launch._replace(environment=environment)
 
     def moved(text: str) -> str:
-        return terms["folder"] + text.removeprefix(launch.folder) if text.startswith(f"{launch.folder}/") else text
+        # Anywhere in a word, since mpirun passes its agent's path inside a line for the shell.
+        return text.replace(f"{launch.folder}/", f"{terms['folder']}/")
 
     environment = {name: moved(value) for name, value in environment.items()}
     return launch._replace(argv=list(map(moved, launch.argv)), environment=environment)

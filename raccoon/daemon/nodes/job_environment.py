@@ -24,6 +24,8 @@ _MPI_DEFAULTS = {
     # Open MPI binds from core 0, so jobs that share a node would collide.
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
+    # The agent carries the environment, and MPICH would lay the first node's variables over each node's own.
+    "HYDRA_ENV": "none",
 }
 # Local nodes may be on a machine that has no other interface.
 _LOCAL_MPI_DEFAULTS = {"OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_oob_tcp_if_include": "lo"}
@@ -68,9 +70,7 @@ def build_environment(core: Core, job: Job, attempt: Attempt, tag: str, given: M
 
 
 def _site_defaults(settings: Settings, job: Job) -> dict[str, str]:
-    queue = settings.queues.get(job.request.queue)
-    variables = settings.environment | (queue.environment if queue else {})
-    # The group that the job runs under comes last, and so prevails.
-    for group in (*job.owner.groups, job.owner.group):
-        variables |= settings.group_environment.get(group, {})
-    return variables | settings.user_environment.get(job.owner.user, {})
+    # A later one prevails, so the group that the job runs under follows the user's others.
+    groups = (settings.groups.get(group) for group in (*job.owner.groups, job.owner.group))
+    layers = (settings, settings.queues.get(job.request.queue), *groups, settings.users.get(job.owner.user))
+    return {name: value for layer in layers if layer is not None for name, value in layer.environment.items()}

@@ -14,6 +14,7 @@ from raccoon.model.job import Job, Owner
 from raccoon.model.lease import Action
 from raccoon.model.request import JobRequest
 from raccoon.model.rules import Closure, NodeLimit, Quota
+from raccoon.model.text import counted
 from raccoon.policy.hours import closed_spans
 
 DEFAULT_HOSTED_JOBS = 256
@@ -33,7 +34,7 @@ class Restrictions:
         settings = self._core.settings
         has_real_nodes = any(entry.transport != "local" for entry in settings.nodes)
         cap = settings.max_hosted_jobs or DEFAULT_HOSTED_JOBS * has_real_nodes
-        label = f"one of the master's {cap:,} places for jobs (--on-node needs none)"
+        label = f"room on the master, which hosts at most {counted(cap, 'job')} (--on-node needs none)"
         self._quotas = (Quota("hosted jobs", 1, cap, label),) if cap else ()
         self._choosy = [entry for entry in settings.nodes if entry.allow != Allow()]
         self._limit_without = functools.cache(self._limit)
@@ -66,7 +67,7 @@ class Restrictions:
                     and entry.available.action in (Action.KILL, Action.REQUEUE)
                 ):
                     names = frozenset(entry.names)
-                    label = f"the owner's hours on {NodeSet.fromlist(entry.names, resolver=RESOLVER_NOGROUP)}"
+                    label = f"the owner's time on {NodeSet.fromlist(entry.names, resolver=RESOLVER_NOGROUP)}"
                     spans = closed_spans(entry.available.conditions(), now)
                     self._closed += [Closure(names, start, end, label) for start, end in spans]
         return self._closed
