@@ -71,6 +71,7 @@ class Decisions(NamedTuple):
     reservations: list[Booking]
     reasons: dict[str, str]
     wake_at: float  # when to look again even if nothing happens
+    has_first_in_line: bool
 
 
 def plan(snapshot: Snapshot, now: float) -> Decisions:
@@ -144,7 +145,8 @@ class _Pass:
         resumed = [booking.job for booking in self._resumptions.values() if booking.start == NOW]
         wake_at = min((closure.end for closure in timeline.closures), default=NEVER)
         reservations = list(self._reservations.values())
-        return Decisions(order, reached, self._starts, resumed, self._preemptions, reservations, self._reasons, wake_at)
+        actions = self._starts, resumed, self._preemptions, reservations
+        return Decisions(order, reached, *actions, self._reasons, wake_at, self._has_first_in_line)
 
     def _has_got_further(self) -> bool:
         searches = self._searches - len(self._reservations)

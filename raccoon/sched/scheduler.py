@@ -14,7 +14,7 @@ from raccoon.model.states import ACTIVE, FINAL, State
 from raccoon.sched.backlog import Backlog, Cohort, first_jobs
 from raccoon.sched.cluster import Cluster
 from raccoon.sched.order import Balanced, fifo
-from raccoon.sched.planner import FOR_DISPLACED, MAX_STARTS, Decisions, Policy, Snapshot, plan
+from raccoon.sched.planner import FOR_DISPLACED, MAX_STARTS, Decisions, Policy, Snapshot, has_appointment, plan
 from raccoon.sched.profile import NEVER
 from raccoon.sched.timeline import Booking
 
@@ -85,6 +85,10 @@ class Scheduler:
 
     def decide(self, now: float) -> Decisions:
         """One pass. The caller carries it out, and tells `update` of each job that changes."""
+        while self._deferred and self._deferred[0][0] <= now:
+            self._new[heapq.heappop(self._deferred)[2]] = None
+        if self._needs_sweep and (decisions := self._decide_by_oldest(now)):
+            return decisions
         has_freed = self._needs_sweep or bool(self._unjudged) or now >= self._closure_ends_at
         cohorts = self._next_cohorts(now)
         waiting, followed = first_jobs(cohorts, DEPTH, MAX_STARTS)
@@ -103,9 +107,25 @@ class Scheduler:
             self.cluster, waiting, self.policy, self.order, self.promised, self._displacing, followed, has_freed
         )
 
+    def _decide_by_oldest(self, now: float) -> Decisions | None:
+        """In strict arrival order no job passes the first in line, so a sweep is over once that is among the oldest."""
+        cohorts = self.backlog.cohorts.values()
+        is_strict = not self.policy.backfill and self.order is fifo and self.cluster.rules.order is None
+        if not is_strict or not _FRONT < len(cohorts) <= DEPTH:
+            return None
+        *oldest, beyond = sorted(cohorts, key=lambda cohort: cohort.jobs[0].number)[: _FRONT + 1]
+        jobs, followed = first_jobs(self._with_front(one for one in oldest if one.begin_at <= now), DEPTH, MAX_STARTS)
+        bound, promised = beyond.jobs[0].number, {booking.job.id for booking in self.promised}
+        jobs = [job for job in jobs if job.number < bound or job.id in promised or has_appointment(job)]
+        decisions = plan(self._snapshot(jobs, followed, True), now)
+        if not decisions.has_first_in_line:
+            return None
+        self._new, self._unjudged = {}, []
+        self._remember(decisions, followed)
+        self._needs_sweep = False
+        return decisions
+
     def _next_cohorts(self, now: float) -> list[Cohort]:
-        while self._deferred and self._deferred[0][0] <= now:
-            self._new[heapq.heappop(self._deferred)[2]] = None
         if now >= self._closure_ends_at:
             self._needs_sweep = True
         if self._needs_sweep and not self._unjudged:

@@ -34,6 +34,14 @@ def test_without_backfill_jobs_start_strictly_in_order():
     assert bench.start(wide) == bench.start(short) == 100
 
 
+def test_without_backfill_a_long_queue_of_many_kinds_keeps_its_order():
+    bench = Bench(nodes(1, 40), backfill=False)
+    jobs = [bench.add(40 if index % 90 == 0 else 1 + index % 2, 50 + index % 23, at=index // 9) for index in range(300)]
+    bench.run()
+    starts = [bench.start(job) for job in jobs]
+    assert starts == sorted(starts) and starts[1] == starts[20] == 50
+
+
 def test_backfill_leaves_time_for_a_job_that_ignores_term():
     bench = Bench(nodes(1, 1), grace_seconds=10)
     booked = bench.add(1, begin_at=100, reserve=True)
