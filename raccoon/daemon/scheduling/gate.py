@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import Update
 from raccoon.daemon.scheduling.from_settings import cluster_for, policy_for
+from raccoon.daemon.scheduling.outlook import Outlook
 from raccoon.model import transitions
 from raccoon.model.job import Job
 from raccoon.model.states import State
 from raccoon.sched.checks import Checks, shares_on
 from raccoon.sched.cluster import PREEMPTION, Cluster
-from raccoon.sched.forecast import Plan
 from raccoon.sched.offers import best_waiting
 from raccoon.sched.planner import Decisions
 from raccoon.sched.scheduler import Scheduler
@@ -23,8 +23,7 @@ from raccoon.sched.timeline import Timeline
 class Gate:
     def __init__(self, core: Core) -> None:
         self._core = core
-        # Replaced whole, so any thread may read it. It trails the queue by a moment.
-        self.plan = Plan()
+        self.outlook = Outlook(core.wiki, lambda: self.scheduler)
         self.polled_at: float | None = None  # when Maui last asked for jobs, on the monotonic clock
         # Called when something has changed that may let a job start.
         self.on_opportunity: list[Callable[[], None]] = []
@@ -97,12 +96,14 @@ class Gate:
         return Timeline(self.scheduler.cluster, time.time())
 
     def _on_commit(self, updates: Sequence[Update]) -> None:
+        self.outlook.outdate()
         update = self._scheduler.update
         if sum(update(after) for _, after, _ in updates):
             self._notify()
 
     def _on_change(self) -> None:
         self._is_outdated = True
+        self.outlook.outdate()
         self._notify()
 
     def _notify(self) -> None:

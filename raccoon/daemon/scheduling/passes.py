@@ -4,14 +4,11 @@ Under Maui they run too, more rarely, but only to find why jobs wait and to carr
 """
 
 import time
-from collections.abc import Sequence
 
 from raccoon.daemon.core import Core
-from raccoon.daemon.ledger import Update
 from raccoon.daemon.paced import Paced
 from raccoon.daemon.scheduling.gate import Gate
 from raccoon.daemon.worker import Timer
-from raccoon.sched import forecast
 from raccoon.sched.planner import Decisions
 from raccoon.sched.profile import NEVER
 
@@ -25,15 +22,10 @@ class Passes:
         self._core, self._gate = core, gate
         self._is_builtin = core.settings.scheduler == "builtin"
         self._pass = Paced(core.wiki, self._run_pass, *((1, 0) if self._is_builtin else (20, 0.2)))
-        self._forecast = Paced(core.wiki, self._publish, 20, 0.5)
         self._alarm: Timer | None = None
         self._alarm_at = NEVER
         gate.on_opportunity.append(self._pass.request)
-        core.ledger.after_commit.append(self._on_commit)
         self._pass.request()
-
-    def _on_commit(self, updates: Sequence[Update]) -> None:
-        self._forecast.request()
 
     def _run_pass(self) -> None:
         scheduler, now = self._gate.scheduler, time.time()
@@ -46,7 +38,7 @@ class Passes:
         # Under Maui the jobs that could start are still there, and another pass would stop at the same place.
         if scheduler.has_more_to_judge and (self._is_builtin or not decisions.starts):
             self._pass.request()
-        self._forecast.request()
+        self._gate.outlook.outdate()
         self._set_alarm(scheduler.wake_at)
 
     def _leave_to_maui(self, decisions: Decisions) -> Decisions:
@@ -68,7 +60,3 @@ class Passes:
     def _ring(self) -> None:
         self._alarm_at = NEVER
         self._pass.request()
-
-    def _publish(self) -> None:
-        now = time.time()
-        self._gate.plan = forecast.forecast(self._gate.scheduler.snapshot(now, forecast.DEPTH), now)

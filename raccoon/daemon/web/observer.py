@@ -1,4 +1,4 @@
-"""Keeps the history, and takes snapshots. Runs on the web thread, and waits for no other, so it can report a hang."""
+"""Keeps the history, and takes snapshots. Runs on the web thread, and never waits long for another, so it can report a hang."""
 
 import time
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class Observer:
         self._history.add(time.time(), self._monitor.hosts, local, sum(batch.cpus.values()), queued)
 
     def snapshot(self, health: Mapping[str, Any]) -> Snapshot:
-        core, settings, plan, site = self._core, self._core.settings, self._gate.plan, self._core.policy.site
+        core, settings, plan, site = self._core, self._core.settings, self._gate.outlook.plan(), self._core.policy.site
         # Copying a dict is one step, which the wiki thread cannot interrupt. A job may start between the two.
         waiting, active = core.ledger.waiting.copy(), core.ledger.active.copy()
         for job_id in active:
