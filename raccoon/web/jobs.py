@@ -99,7 +99,7 @@ class Jobs:
         if self._snapshot.hide_names:
             return ""
         # A failure to start quotes the job's command or its paths.
-        return re.sub(r"^cannot .*(: [^:]*)$", r"could not start\1", text, flags=re.DOTALL)
+        return re.sub(r"^cannot (?:enter|read|run|write) .*(: [^:]*)$", r"could not start\1", text, flags=re.DOTALL)
 
     def _why_queued(self, job: Job) -> str:
         reason = self._snapshot.why(job.id) or ""
