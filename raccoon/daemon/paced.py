@@ -5,6 +5,9 @@ from collections.abc import Callable
 
 from raccoon.daemon.worker import Worker
 
+# Too short for anyone to notice, and long enough for a burst of requests to be served by one run.
+_LEAST_REST_SECONDS = 0.01
+
 
 class Paced:
     """Runs a task once for any number of requests, and rests after it for a multiple of the time that it took."""
@@ -24,4 +27,5 @@ class Paced:
         try:
             self._task()
         finally:
-            self._rested_at = time.monotonic() + (time.thread_time() - began) * self._rest_factor
+            rest = (time.thread_time() - began) * self._rest_factor
+            self._rested_at = time.monotonic() + max(rest, _LEAST_REST_SECONDS)

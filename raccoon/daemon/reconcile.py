@@ -9,17 +9,18 @@ import functools
 import logging
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from raccoon.daemon import clock
 from raccoon.daemon.core import Core
-from raccoon.daemon.ledger import Update
+from raccoon.daemon.ledger import Change, Update
 from raccoon.daemon.nodes.job_spec import build_spec, job_tag
 from raccoon.daemon.nodes.leases import Leases
 from raccoon.daemon.shepherd_link import ShepherdLink
 from raccoon.launch.launcher import Launcher
 from raccoon.launch.spool import Attempt
 from raccoon.model import transitions
+from raccoon.model.errors import RaccoonError
 from raccoon.model.job import Job, Usage
 from raccoon.model.states import ACTIVE, State
 from raccoon.shepherd.records import Exit, Orders
@@ -37,6 +38,7 @@ class Reconciler:
         self._links: dict[str, ShepherdLink] = {}  # by attempt folder
         self._setbacks: dict[str, int] = {}
         self._due: set[str] = set()
+        self._news: list[tuple[Job, Callable[[Change, Job], None]]] = []
         core.spool.remove_all_but(core.ledger.active.values())
         core.ledger.after_commit.append(self._on_commit)
         clock.on_step(core.wiki, self._on_clock_step)
@@ -68,7 +70,7 @@ class Reconciler:
             return
         if job.state is State.CLEANUP:
             if (on_nodes := self._leases.release(job)) is not None:
-                self._ledger.put(transitions.finish(job, on_nodes))
+                self._record(job, functools.partial(_finish, on_nodes))
             return
         attempt = self._core.spool.attempt(job)
         try:
@@ -82,7 +84,32 @@ class Reconciler:
             link.order(Orders(job.outcome is not None, job.state is State.SUSPENDED, job.request.wall_seconds))
             self._leases.direct(job)
 
+    def _record(self, job: Job, apply: Callable[[Change, Job], None]) -> None:
+        """News of many jobs shares one commit, which is most of the cost of a short job."""
+        if not self._news:
+            self._core.wiki.post(self._commit_news)
+        self._news.append((job, apply))
+
+    def _commit_news(self) -> None:
+        news, self._news = self._news, []
+        try:
+            with self._ledger.change() as change:
+                for told, apply in news:
+                    job = change.current(told)
+                    if told.id in self._ledger.active and job.state in ACTIVE and job.attempt == told.attempt:
+                        apply(change, job)
+        except RaccoonError:
+            self._news = news  # for when the disk takes it
+            raise
+
     def _find_shepherd(self, job: Job, attempt: Attempt) -> None:
+        if (
+            job.state is State.STARTING
+            and job.outcome is None
+            and not attempt.exists()
+            and not self._leases.prepare(job)
+        ):
+            return
         if self._collect(job, attempt.result()):
             return
         with attempt.lock() as lock:
@@ -116,12 +143,10 @@ class Reconciler:
 
     def _on_started(self, job_id: str, attempt_number: int, started_at: float) -> None:
         job = self._ledger.active.get(job_id)
-        if job is None or job.attempt != attempt_number or job.state is State.CLEANUP:
+        if job is None or job.attempt != attempt_number:
             return
-        if job.state is State.STARTING:
-            self._ledger.put(transitions.begin(job, started_at))
-        elif abs(started_at - (job.started_at or 0)) > clock.STEP_SECONDS:
-            self._ledger.put(transitions.retime(job, started_at), "clock set")
+        if job.state is State.STARTING or abs(started_at - (job.started_at or 0)) > clock.STEP_SECONDS:
+            self._record(job, functools.partial(_begin, started_at))
 
     def _on_clock_step(self) -> None:
         """Limits are on the monotonic clock, but plans, listings and Maui go by start times."""
@@ -137,21 +162,34 @@ class Reconciler:
             self._again_later(job_id)
 
     def _collect(self, job: Job, result: Exit | None) -> bool:
-        if result is None:
-            return False
-        with self._ledger.change() as change:
-            if result.started_at is not None:
-                job = (transitions.begin if job.state is State.STARTING else transitions.retime)(job, result.started_at)
-                if job.state is not change.current(job).state:
-                    change.put(job)
-            usage = None
-            if result.wall_seconds is not None:
-                usage = Usage(result.cpu_seconds, result.peak_memory_bytes, result.wall_seconds)
-            outcome = None if result.outcome is None else State(result.outcome)
-            change.put(
-                transitions.end(job, outcome, result.reason, result.ended_at, result.exit_code, result.signal, usage)
-            )
-        return True
+        if result is not None:
+            self._record(job, functools.partial(_end, result))
+        return result is not None
+
+
+def _begin(started_at: float, change: Change, job: Job) -> None:
+    if job.state is State.STARTING:
+        change.put(transitions.begin(job, started_at))
+    elif job.state is not State.CLEANUP and abs(started_at - (job.started_at or 0)) > clock.STEP_SECONDS:
+        change.put(transitions.retime(job, started_at), "clock set")
+
+
+def _end(result: Exit, change: Change, job: Job) -> None:
+    if job.state is State.CLEANUP:
+        return
+    if result.started_at is not None:
+        _begin(result.started_at, change, job)
+    usage = None
+    if result.wall_seconds is not None:
+        usage = Usage(result.cpu_seconds, result.peak_memory_bytes, result.wall_seconds)
+    outcome = None if result.outcome is None else State(result.outcome)
+    job = change.current(job)
+    change.put(transitions.end(job, outcome, result.reason, result.ended_at, result.exit_code, result.signal, usage))
+
+
+def _finish(on_nodes: Usage, change: Change, job: Job) -> None:
+    if job.state is State.CLEANUP:
+        change.put(transitions.finish(job, on_nodes))
 
 
 def install(core: Core) -> None:

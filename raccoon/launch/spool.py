@@ -36,6 +36,9 @@ class Attempt:
         except FileNotFoundError:
             return None
 
+    def exists(self) -> bool:
+        return os.path.isdir(self.folder)
+
     def has_result(self) -> bool:
         return os.path.exists(self.path(records.EXIT))
 

@@ -1,10 +1,12 @@
 """Decoding a call, naming its caller and running its method. Belongs to the xmlrpc thread."""
 
 import contextlib
+import functools
 import grp
 import logging
 import os
 import pwd
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -54,17 +56,25 @@ class Dispatcher:
         is_daemon = peer.uid == os.geteuid()
         if not is_daemon and not self._core.instance.serves_everyone:
             raise RaccoonError("this instance serves only its owner; `raccoon up` starts your own", Fault.FORBIDDEN)
-        try:
-            account = pwd.getpwuid(peer.uid)
-        except KeyError:
-            if not is_daemon:
-                raise RaccoonError(f"uid {peer.uid} has no account on the master", Fault.FORBIDDEN) from None
-            return Caller(peer.uid, peer.gid, str(peer.uid), {_group_name(peer.gid): peer.gid}, is_admin=True)
-        groups = {_group_name(gid): gid for gid in os.getgrouplist(account.pw_name, account.pw_gid)}
-        names = {account.pw_name, *(f"@{group}" for group in groups)}
-        is_admin = is_daemon or not names.isdisjoint(self._core.settings.administrators)
-        gid = peer.gid if peer.gid in groups.values() else account.pw_gid
-        return Caller(peer.uid, gid, account.pw_name, groups, is_admin)
+        account = _account(peer.uid, peer.gid, int(time.monotonic()))
+        if account is None and not is_daemon:
+            raise RaccoonError(f"uid {peer.uid} has no account on the master", Fault.FORBIDDEN)
+        user, gid, groups = account or (str(peer.uid), peer.gid, {_group_name(peer.gid): peer.gid})
+        names = {user, *(f"@{group}" for group in groups)}
+        return Caller(
+            peer.uid, gid, user, groups, is_daemon or not names.isdisjoint(self._core.settings.administrators)
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _account(uid: int, gid: int, second: int) -> tuple[str, int, dict[str, int]] | None:
+    """Name, group and all groups. Kept for the `second`, so that a burst of calls asks the user database once."""
+    try:
+        entry = pwd.getpwuid(uid)
+    except KeyError:
+        return None
+    groups = {_group_name(number): number for number in os.getgrouplist(entry.pw_name, entry.pw_gid)}
+    return entry.pw_name, gid if gid in groups.values() else entry.pw_gid, groups
 
 
 def _group_name(gid: int) -> str:

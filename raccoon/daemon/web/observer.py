@@ -1,4 +1,4 @@
-"""Keeps the history, and takes snapshots. Runs on the web thread, and never waits long for another, so it can report a hang."""
+"""Keeps the history, and takes snapshots. Runs on the web thread, which waits for none long, so it can show a hang."""
 
 import time
 from collections.abc import Mapping
