@@ -1,6 +1,7 @@
 """What every command shares: help and version, exit statuses, errors without tracebacks, and JSON."""
 
 import argparse
+import gc
 import io
 import json
 import os
@@ -98,6 +99,8 @@ def print_json(body: Mapping[str, Any]) -> None:
 
 
 def run(command: Callable[[], int | None]) -> NoReturn:
+    # Otherwise the collector walks everything that was imported, as the command runs and again as it exits.
+    gc.freeze()
     # A closed standard stream's number would go to the next socket.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) < 3:
         setattr(sys, ("stdin", "stdout", "stderr")[descriptor], os.fdopen(descriptor, "w" if descriptor else "r"))
