@@ -73,7 +73,8 @@ class Host:
                 for index, quoted in enumerate(shlex.quote(str(path)) for path in kept)
             ),
             # MPI tells machines apart by this.
-            "cat /proc/sys/kernel/random/uuid > /run/boot_id; mount --bind /run/boot_id /proc/sys/kernel/random/boot_id",
+            "cat /proc/sys/kernel/random/uuid > /run/boot_id",
+            "mount --bind /run/boot_id /proc/sys/kernel/random/boot_id",
             "if [ -d /dev/input ]; then mount -t tmpfs tmpfs /dev/input; fi",
             # As process 1, bash reaps orphans. The host lasts until its input closes.
             f"mkdir /run/sshd {HOME}; echo ready; read",
@@ -195,10 +196,8 @@ class Cluster:
     def reconnect(self, name):
         self.hosts[name].sh("nft flush ruleset")
 
-    def logs(self, program="*"):
-        return "".join(
-            f"== {path.name}\n{path.read_text(errors='replace')}" for path in self.folder.glob(f"logs/*-{program}.log")
-        )
+    def logs(self):
+        return "".join(f"== {path.name}\n{path.read_text(errors='replace')}" for path in self.folder.glob("logs/*"))
 
     def _write_files(self):
         (self.folder / "logs").mkdir()

@@ -13,7 +13,11 @@ from raccoon.cli.command import REFUSED, Parser, run
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation, Place
 
-_REFUSE = 'refuse() { printf "bpcp: %s\\n" "${RACCOON_NODE:+$RACCOON_NODE:}$path $1" >&2; exit 1; }; path=$1; '
+# In the C locale, tar's patterns match any bytes.
+_PREAMBLE = r"""
+refuse() { printf "bpcp: %s\n" "${RACCOON_NODE:+$RACCOON_NODE:}$path $1" >&2; exit 1; }
+path=$1; export LC_ALL=C
+"""
 _PACK = """
 [ -e "$path" ] || refuse "does not exist"
 [ ! -d "$path" ] || [ "$4" ] || refuse "is a folder; add -r"
@@ -34,7 +38,7 @@ class Location(NamedTuple):
     path: str
 
     def command(self, script: str, *words: str) -> list[str]:
-        shell = ["sh", "-c", _REFUSE + script, "bpcp", self.path, *words]
+        shell = ["sh", "-c", _PREAMBLE + script, "bpcp", self.path, *words]
         numbers = ",".join(str(place.number) for place in self.places)
         return [sys.executable, "-I", "-m", "raccoon.cli.bpsh", numbers, "--", *shell] if self.places else shell
 

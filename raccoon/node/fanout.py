@@ -150,7 +150,8 @@ class Fanout:
             received = signal.sigwaitinfo(self._signals)
             if received.si_signo == signal.SIGTSTP:
                 self._send_signal(signal.SIGSTOP)
-                os.kill(os.getpid(), signal.SIGSTOP)
+                # Sent to this very thread, so that it goes no further until bpsh is continued.
+                signal.raise_signal(signal.SIGSTOP)
                 self._send_signal(signal.SIGCONT)
             else:
                 self._send_signal(received.si_signo, name_of(received.si_pid) in ("rc-shepherd", "rc-node"))

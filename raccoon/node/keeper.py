@@ -24,9 +24,12 @@ from raccoon.node.lease import RECORD_SUFFIX, Lease, clock
 from raccoon.node.members import Census, Login
 from raccoon.shepherd import processes
 
-_SWEEP_PAUSE_SECONDS = 0.05
+_LAST_WORDS_SECONDS = 0.1
+_LOGOUT_SECONDS = 1.0
 _SAVE_DELAY_SECONDS = 0.2
 _FREEZE_ROUNDS = 20
+_RESTARTED = "{} was restarted while the job ran"
+_SEVERITY = ("", Action.RENICE, Action.STOP, Action.REQUEUE, Action.KILL)
 log = logging.getLogger(__name__)
 
 
@@ -89,7 +92,7 @@ class Keeper:
         if lease is None:
             lease = self.leases[terms.id] = Lease(terms, self._folder)
             if not self._local:
-                self.end(lease, Action.LOSE, f"{_where(terms)} was restarted while the job ran")
+                self.end(lease, Action.LOSE, _RESTARTED.format(_where(terms)))
                 return
             lease.report = lease.report._replace(phase=Phase.READY)
         resumes = lease.terms.suspended and not terms.suspended
@@ -100,7 +103,9 @@ class Keeper:
 
     def release(self, lease_id: str) -> None:
         if (lease := self.leases.get(lease_id)) is None:
-            self.on_report(Report(lease_id, Phase.CLEAN))
+            # If the job failed, this is why.
+            lost = Report(lease_id, Phase.CLEAN, Action.LOSE, _RESTARTED.format(next(iter(self.policies), "a node")))
+            self.on_report(Report(lease_id, Phase.CLEAN) if self._local else lost)
         elif lease.is_live:
             self.end(lease)
         else:
@@ -163,32 +168,29 @@ class Keeper:
             self.forget(lease.terms.id)
 
     async def _sweep(self, lease: Lease, grace_seconds: float) -> None:
-        started, warned, pause = clock(), False, 0.002
+        """End its processes, and then what carried them. Returns when all are gone."""
+        started, was_warned, emptied_at = clock(), False, None
         while True:
             census = self.survey([lease])
-            left = members.living(lease.members)
-            if not left:
-                # A step gets a moment to pass on its program's last output and status.
-                if not warned or not members.living(census.present(lease.steps)) or pause >= _SWEEP_PAUSE_SECONDS:
-                    carriers = members.living(self._carriers(lease, census))
-                    if not carriers:
-                        return
-                    processes.send(carriers, signal.SIGKILL)
-            elif clock() - started >= min(grace_seconds, lease.terms.grace_seconds):
-                processes.send(left, signal.SIGKILL)
-            elif not warned:
-                processes.send(left, signal.SIGTERM)
-                members.thaw(left)
-            warned = True
-            pause = min(2 * pause, _SWEEP_PAUSE_SECONDS if not left else max(0.02, (clock() - started) / 10), 0.5)
-            await deferLater(self._reactor, pause, lambda: None)
-
-    def _carriers(self, lease: Lease, census: Census) -> list[processes.Process]:
-        """Its steps and SSH connections, and its user's logins unless they have another job here."""
-        carriers = census.present([*lease.steps, *lease.connections])
-        sshds = census.present((login.pid, login.start_ticks) for login in self._logins_for(lease))
-        # The privileged sshd is left to close the session.
-        return carriers + [process for process in census.below(sshds) if members.uid_of(process.pid) == lease.terms.uid]
+            if left := members.living(lease.members):
+                if clock() - started >= min(grace_seconds, lease.terms.grace_seconds):
+                    processes.send(left, signal.SIGKILL)
+                elif not was_warned:
+                    processes.send(left, signal.SIGTERM)
+                    members.thaw(left)
+                was_warned = True
+            else:
+                emptied_at = emptied_at or clock()
+                sshds = census.present((login.pid, login.start_ticks) for login in self._logins_for(lease))
+                carriers = members.living([*census.present([*lease.steps, *lease.connections]), *census.below(sshds)])
+                if not carriers and not members.living(sshds):
+                    return
+                # A step gets a moment to pass on its program's last words, and sshd longer, to close its session.
+                if clock() - emptied_at >= _LAST_WORDS_SECONDS * was_warned:
+                    processes.send([p for p in carriers if members.uid_of(p.pid) == lease.terms.uid], signal.SIGKILL)
+                if clock() - emptied_at >= _LOGOUT_SECONDS:
+                    processes.send([*carriers, *sshds], signal.SIGKILL)
+            await deferLater(self._reactor, min(0.005 + (clock() - started) / 5, 0.5), lambda: None)
 
     def _logins_for(self, lease: Lease) -> list[Login]:
         """While its user has another job here, there is no telling which a login is for."""
@@ -297,9 +299,6 @@ class Keeper:
         while self._unsaved:
             with contextlib.suppress(KeyError):
                 self.save(self.leases[self._unsaved.pop()])
-
-
-_SEVERITY = ("", Action.RENICE, Action.STOP, Action.REQUEUE, Action.KILL)
 
 
 def _where(terms: Terms) -> str:

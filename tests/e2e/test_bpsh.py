@@ -116,12 +116,14 @@ def test_exit_status(cluster):
 
 def test_signals_stop_continue_and_kill_the_program(cluster):
     with cluster.popen("bpsh", "0", "sh", "-c", "setsid sleep 600 & echo $$ $!; wait") as bpsh:
-        program, daemon = map(int, bpsh.stdout.readline().split())
-        bpsh.send_signal(signal.SIGTSTP)
-        until(lambda: process_state(program) == process_state(bpsh.pid) == "stopped", "both to stop")
-        bpsh.send_signal(signal.SIGCONT)
-        until(lambda: process_state(program) == "sleeping", "the program to go on")
-        bpsh.kill()
+        try:
+            program, daemon = map(int, bpsh.stdout.readline().split())
+            bpsh.send_signal(signal.SIGTSTP)
+            until(lambda: process_state(program) == process_state(bpsh.pid) == "stopped", "both to stop")
+            bpsh.send_signal(signal.SIGCONT)
+            until(lambda: process_state(program) == "sleeping", "the program to go on")
+        finally:
+            bpsh.kill()
     until(lambda: process_state(program) is process_state(daemon) is None, "the kill to carry over")
 
 

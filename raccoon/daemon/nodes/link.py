@@ -20,6 +20,8 @@ from raccoon.model.units import format_duration
 from raccoon.rpc import node_socket, ssh
 from raccoon.rpc.node_socket import Message
 
+BEATS_PER_TIMEOUT = 5
+_CONNECT_SECONDS = 60
 _ALIVE_OPTIONS = ("ControlPath=none", "ServerAliveInterval=30", "ServerAliveCountMax=4")
 # Between starts of a local daemon that keeps failing.
 _RESTART_SECONDS = 2
@@ -46,7 +48,8 @@ class Link(abc.ABC):
         self._pipe: Pipe | None = None
         self._retry: Timer | None = None
         self._retry_seconds = self._first_retry_seconds
-        self._silent_seconds = 0.0
+        self._missed_beats = 0
+        self._opened_at = 0.0
 
     @abc.abstractmethod
     def _open(self, pipe: Pipe) -> None:
@@ -57,6 +60,7 @@ class Link(abc.ABC):
         if self._pipe is not None:
             return
         self.close()
+        self._opened_at = time.monotonic()
         self._pipe = pipe = Pipe(self._core, self._take, self._on_closed)
         try:
             self._open(pipe)
@@ -80,26 +84,27 @@ class Link(abc.ABC):
         self._pipe = self._retry = None
         self.is_up = False
 
-    def keep_time(self, seconds: float) -> None:
-        """Time is counted in these calls, so that a pause of the master is not taken for a node's silence."""
+    def beat(self) -> None:
+        """Silence is counted in these calls, so that a pause of the master is not taken for a node's."""
         if self.is_up and not self.leases:
             return
-        self._silent_seconds += seconds
-        timeout = self._core.settings.node_timeout
-        if self._silent_seconds > timeout:
-            self._silent_seconds = 0
-            was_lost, self.is_lost = self.is_lost, True
-            if self._pipe is not None and (self.is_up or was_lost or not self.trouble):
-                self._on_closed(self._pipe, self.trouble or f"it has not answered for {format_duration(timeout)}")
-            elif not was_lost:
-                self._on_change(self)
+        self._missed_beats += 1
+        is_newly_lost = self._missed_beats > BEATS_PER_TIMEOUT and not self.is_lost
+        silence = f"it has not answered for {format_duration(self._core.settings.node_timeout)}"
+        self.is_lost |= is_newly_lost
+        has_failed = self.is_lost if self.is_up else time.monotonic() - self._opened_at > _CONNECT_SECONDS
+        if self._pipe is not None and has_failed:
+            self._on_closed(self._pipe, silence)
+        elif is_newly_lost:
+            self.trouble = self.trouble or silence
+            self._on_change(self)
         elif self.is_up:
             self.send({"op": "ping"})
 
     def _take(self, pipe: Pipe, message: Message) -> None:
         if pipe is not self._pipe:
             return
-        self._silent_seconds = 0
+        self._missed_beats = 0
         self._on_message(self, message)
         if not self.is_up:
             if self.trouble and not self.is_local:
@@ -112,7 +117,7 @@ class Link(abc.ABC):
         if pipe is not self._pipe:
             return
         if self.is_up:
-            self._silent_seconds = 0
+            self._missed_beats = 0
         if self.is_up or not (self.trouble or self.is_local):
             log.warning("%s: %s", self.name, why)
         self.close()

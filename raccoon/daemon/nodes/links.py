@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from raccoon import __version__
 from raccoon.daemon.core import Core
 from raccoon.daemon.nodes.inventory import Standing
-from raccoon.daemon.nodes.link import Link, LocalLink, SshLink
+from raccoon.daemon.nodes.link import BEATS_PER_TIMEOUT, Link, LocalLink, SshLink
+from raccoon.daemon.worker import Timer
 from raccoon.model.lease import Report
 from raccoon.model.node import NodeFacts
 from raccoon.model.text import printable
 from raccoon.rpc.node_socket import Message
 
 _LOCAL = "the local nodes"
-_LONGEST_BEAT_SECONDS = 5.0
 
 
 class Links:
@@ -21,10 +21,10 @@ class Links:
     ) -> None:
         self._core, self._on_report, self._on_change = core, on_report, on_change
         self._links: dict[str, Link] = {}
+        self._timer: Timer | None = None
         core.inventory.on_facts.append(self._on_facts)
         core.inventory.on_configure.append(self._configure)
         core.wiki.post(self._configure)
-        core.wiki.post(self._beat, 0)
         core.reactor.addSystemEventTrigger("before", "shutdown", core.wiki.post, self._close)
 
     def to(self, node: str) -> Link:
@@ -47,6 +47,7 @@ class Links:
         return [link.name] if link.name in self._core.inventory.nodes else []
 
     def _configure(self) -> None:
+        self._beat_later()
         nodes = self._core.inventory.nodes
         for name, link in list(self._links.items()):
             if link.leases or (self._nodes_of(link) and (link.is_local or nodes[name].transport == "ssh")):
@@ -63,11 +64,15 @@ class Links:
             if fact.up and fact.report and node is not None and node.transport == "ssh":
                 self.to(name).connect()
 
-    def _beat(self, seconds: float) -> None:
-        pause = min(_LONGEST_BEAT_SECONDS, self._core.settings.node_timeout / 5)
-        self._core.wiki.later(pause, self._beat, pause)
+    def _beat(self) -> None:
+        self._beat_later()
         for link in list(self._links.values()):
-            link.keep_time(seconds)
+            link.beat()
+
+    def _beat_later(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._core.wiki.later(self._core.settings.node_timeout / BEATS_PER_TIMEOUT, self._beat)
 
     def _greeting(self, link: Link) -> Message:
         settings, ranges = self._core.settings, self._core.inventory.ranges
