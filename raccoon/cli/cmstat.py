@@ -97,7 +97,7 @@ def _explain(connection: Connection, options: argparse.Namespace) -> None:
 def _show(connection: Connection, options: argparse.Namespace) -> None:
     query: dict[str, Any] = {"ids": options.ids, "detail": bool(options.ids)}
     query |= {"users": options.users, "queues": options.queues, "states": options.states}
-    query["fold_arrays"] = not options.json
+    query["for_table"] = not options.json
     if options.all or FINAL.intersection(options.states):
         query["since"] = time.time() - _RECENT_SECONDS
     jobs = list(listing.each_job(connection, query))

@@ -1,5 +1,6 @@
 """Jobs as text: the queue's table, and one job in detail."""
 
+import functools
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from raccoon.model.text import printable
 from raccoon.model.units import format_duration, format_size
 
 _LONGEST_INDICES = 16
+_format_limit = functools.cache(format_duration)
 Record = Mapping[str, Any]
 _HEADINGS = ("ID", "NAME", "USER", "QUEUE", "STATE", "PROCS", "TIME", "LIMIT", "NODES/REASON")
 
@@ -44,7 +46,7 @@ def _row(job: Record, now: float) -> tuple[object, ...]:
     elapsed = job["started_at"] and format_duration(max(0, (job["ended_at"] or now) - job["started_at"]))
     return (
         *(job["id"], job["name"], job["user"], job["queue"], job["state"], job["processors"]),
-        *(elapsed, format_duration(job["wall_seconds"]), job["reason"] or _nodes(job)),
+        *(elapsed, _format_limit(job["wall_seconds"]), job["reason"] or _nodes(job)),
     )
 
 

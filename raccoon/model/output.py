@@ -1,5 +1,6 @@
 """Where a job's output goes."""
 
+import functools
 import os.path
 import re
 
@@ -25,7 +26,7 @@ def has_placeholder(pattern: str) -> bool:
 
 
 def _path(job: Job, pattern: str, letter: str) -> str:
-    name = from_bytes(to_bytes(job.request.name)[:_NAME_BYTES]).replace("/", "_")
+    name = _file_name(job.request.name)
     path = _fill(job, pattern, name) if "%" in pattern else pattern
     if not path or path.endswith("/"):
         path += f"{name}.{letter}{job.id}"
@@ -33,6 +34,11 @@ def _path(job: Job, pattern: str, letter: str) -> str:
         # Otherwise the tasks of an array would overwrite each other.
         path += f"_{job.task}"
     return os.path.join(job.request.output_folder or job.request.workdir, path)
+
+
+@functools.lru_cache(maxsize=256)
+def _file_name(name: str) -> str:
+    return from_bytes(to_bytes(name)[:_NAME_BYTES]).replace("/", "_")
 
 
 def _fill(job: Job, pattern: str, name: str) -> str:

@@ -9,11 +9,9 @@ from raccoon.model.output import output_paths
 from raccoon.model.states import State
 
 
-def describe(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
-    """What anyone may know of a job."""
-    request = job.request
-    stdout, stderr = output_paths(job)
-    reason = job.reason
+def summarise(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
+    """What a line of the queue's table shows."""
+    request, reason = job.request, job.reason
     if job.state is State.QUEUED and job.awaits_dependencies:
         reason = f"waits for its dependency {format_dependencies(request.dependencies)[:200]}"
     elif job.state is State.QUEUED:
@@ -22,21 +20,27 @@ def describe(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
         "id": job.id,
         "name": request.name,
         "user": job.owner.user,
-        "group": job.owner.group,
         "queue": request.current_queue,
-        "project": request.project or None,
-        "state": job.state.value,
+        "state": str(job.state),
         "reason": reason or None,
         "processors": request.processors,
         "wall_seconds": request.wall_seconds,
-        "task_nodes": job.task_nodes,
-        "submitted_at": job.submitted_at,
+        "task_nodes": job.task_nodes if job.shares else (),
         "started_at": job.started_at,
         "ended_at": job.ended_at,
+    }
+
+
+def describe(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
+    """What anyone may know of a job."""
+    record = summarise(job, waiting_reasons)
+    record["stdout"], record["stderr"] = output_paths(job)
+    return record | {
+        "group": job.owner.group,
+        "project": job.request.project or None,
+        "submitted_at": job.submitted_at,
         "exit_code": job.exit_code,
         "signal": job.signal,
-        "stdout": stdout,
-        "stderr": stderr,
     }
 
 

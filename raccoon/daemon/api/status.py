@@ -8,7 +8,7 @@ from typing import Any
 
 from raccoon.daemon.api.batch import JobIds
 from raccoon.daemon.api.fields import JobId, Name, Struct
-from raccoon.daemon.api.records import describe, describe_fully
+from raccoon.daemon.api.records import describe, describe_fully, summarise
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import unknown_job
 from raccoon.daemon.methods import Caller
@@ -29,11 +29,11 @@ class Query(Struct):
     queues: frozenset[Name] = frozenset()
     states: frozenset[State] = frozenset()
     detail: bool = False
-    fold_arrays: bool = False
+    for_table: bool = False  # internal: only what cmstat shows, with an array as one job
     after: JobId | None = None
 
     def folds(self, job: Job) -> bool:
-        return self.fold_arrays and job.task != NO_TASK and not self.ids
+        return self.for_table and job.task != NO_TASK and not self.ids
 
     def matches(self, job: Job) -> bool:
         return (
@@ -57,8 +57,9 @@ class Status:
         page = list(itertools.islice(self._candidates(query, after), PAGE_JOBS))
         detailed = {format_id(*parse_id(job_id)) for job_id in query.ids if query.detail}
         reasons, records = self._core.waiting_reasons, []
+        plainly = summarise if query.for_table else describe
         for job in filter(query.matches, page):
-            record = self._detail(caller, job) if job.id in detailed else describe(job, reasons)
+            record = self._detail(caller, job) if job.id in detailed else plainly(job, reasons)
             records.append(record | self._summary(job) if query.folds(job) else record)
         if len(page) < PAGE_JOBS:
             return {"jobs": records, "next": None}
@@ -66,7 +67,7 @@ class Status:
 
     def status_json(self, caller: Caller, query: Query = Query()) -> str:  # noqa: B008
         """The same as JSON text, which is over ten times quicker to encode and decode."""
-        return json.dumps(self.status(caller, query), separators=(",", ":"))
+        return json.dumps(self.status(caller, query), separators=(",", ":"), check_circular=False)
 
     def _candidates(self, query: Query, after: tuple[int, int]) -> Iterator[Job]:
         if query.ids:
@@ -77,13 +78,13 @@ class Status:
             for job in (
                 stored_jobs.live(self._db, after) if since is None else stored_jobs.recent(self._db, since, after)
             ):
-                # One task stands for a folded array, and the rest are skipped unread.
-                if query.folds(job) and (not query.states or job.state in query.states):
-                    yield job
-                    after = _past(job, query)
-                    break
                 if not query.folds(job):
                     yield job
+                elif query.matches(job):
+                    yield job
+                    # It stands for its array, and the other tasks are skipped unread.
+                    after = _past(job, query)
+                    break
             else:
                 return
 
