@@ -68,13 +68,10 @@ def _of_jobs(snapshot: Snapshot) -> Iterator[Metric]:
 
 
 def _of_daemon(snapshot: Snapshot) -> Iterator[Metric]:
-    daemon, kinds = snapshot.daemon, [stay.kind for stay in snapshot.planned]
+    daemon = snapshot.daemon
     starts, waits = daemon.events.get("starting", 0), (daemon.first_starts, daemon.waited_seconds)
     yield CounterMetricFamily("raccoon_scheduler_starts", "Jobs started, reruns included.", starts)
     yield SummaryMetricFamily("raccoon_scheduler_wait_seconds", "Time from submission to first start.", *waits)
-    planned = ((kind, kinds.count(kind)) for kind in ("reserved", "planned"))
-    yield _Gauge("scheduler_planned_jobs", "Queued jobs with an expected start.", ["kind"], planned)
-    yield _Gauge("scheduler_plan_timestamp_seconds", "When the plan was last made.", [], [[snapshot.planned_at]])
     about = [(daemon.version, snapshot.cluster, snapshot.scheduler, 1)]
     yield _Gauge("info", "About this daemon.", ["version", "cluster", "scheduler"], about)
     alive = ((name, state == "ok") for name, state in daemon.threads.items())

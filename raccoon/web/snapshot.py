@@ -46,7 +46,6 @@ class Snapshot(NamedTuple):
     why: Callable[[str], str | None] = lambda job_id: None
     order: Sequence[Job] = ()  # the best waiting jobs, best first
     planned: Sequence[Stay] = ()
-    planned_at: float = 0
     closures: Sequence[Closure] = ()
     has_accounts: bool = False  # allocations or shares
     daemon: Daemon = Daemon()

@@ -17,7 +17,7 @@ class Port:
         self.clock.callFromThread = lambda function, *args: function(*args)
         self.health = {"healthy": True, "threads": {"wiki": "ok"}}
         core = SimpleNamespace(reactor=self.clock, settings=Settings(), on_reload=[])
-        health, observer = SimpleNamespace(report=lambda: self.health), SimpleNamespace(snapshot=lambda _: Snapshot(0))
+        health, observer = SimpleNamespace(report=lambda: self.health), SimpleNamespace(snapshot=lambda *_: Snapshot(0))
         worker = SimpleNamespace(post=lambda *task: self.tasks.append(task))
         pages = shared_pages.SharedPages(core, health, observer, worker)
         self.server = server.Server(self.clock, Routes(core, health, pages))

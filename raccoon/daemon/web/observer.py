@@ -9,11 +9,13 @@ from raccoon.daemon.monitor.feature import Monitor
 from raccoon.daemon.scheduling.gate import Gate
 from raccoon.daemon.web.tally import Tally
 from raccoon.daemon.worker import Worker
+from raccoon.sched.forecast import Plan
 from raccoon.web.history import History
 from raccoon.web.snapshot import Daemon, Snapshot, Stay
 
 _FIRST_SAMPLE_SECONDS = 3  # by when most sources have answered
 _LEAST_SAMPLE_SECONDS = 1
+_VIEWS_OF_THE_PLAN = ("schedule", "queue", "job", "node")  # making it takes the wiki thread's time
 
 
 class Observer:
@@ -32,8 +34,9 @@ class Observer:
         queued = sum(count for (_, state), count in batch.jobs.items() if state == "queued")
         self._history.add(time.time(), self._monitor.hosts, local, sum(batch.cpus.values()), queued)
 
-    def snapshot(self, health: Mapping[str, Any]) -> Snapshot:
-        core, settings, plan, site = self._core, self._core.settings, self._gate.outlook.plan(), self._core.policy.site
+    def snapshot(self, health: Mapping[str, Any], view: str) -> Snapshot:
+        core, settings, site = self._core, self._core.settings, self._core.policy.site
+        plan = self._gate.outlook.plan() if view in _VIEWS_OF_THE_PLAN else Plan()
         # Copying a dict is one step, which the wiki thread cannot interrupt. A job may start between the two.
         waiting, active = core.ledger.waiting.copy(), core.ledger.active.copy()
         for job_id in active:
@@ -57,7 +60,6 @@ class Observer:
             why=core.waiting_reasons.get,
             order=plan.order,
             planned=[Stay(*each, "reserved" if each.job.id in plan.reserved else "planned") for each in plan.starts],
-            planned_at=plan.made_at,
             closures=plan.closures,
             has_accounts=bool(site.projects or site.divisions or site.facilities),
             daemon=Daemon(health["raccoon"], health["started_at"], health["threads"], busy, *counts),

@@ -50,7 +50,7 @@ class SharedPages:
         try:
             from raccoon.daemon.web.renderer import render  # its libraries would slow every start
 
-            reply = render(self._observer.snapshot(health), query, self._core)
+            reply = render(self._observer.snapshot(health, query.view), query, self._core)
         except Exception:
             log.exception("cannot draw the page %s", query.link())
             reply = plain(HTTPStatus.INTERNAL_SERVER_ERROR, "the page could not be drawn; the daemon's log says why")
