@@ -9,7 +9,7 @@ from raccoon.daemon.worker import Worker
 from raccoon.sched import forecast
 from raccoon.sched.scheduler import Scheduler
 
-_REST_FACTOR = 20  # keeps it to a twentieth of the wiki thread
+_REST_FACTOR = 200  # a forecast holds up every submission, so a large cluster's is made rarely
 _LONGEST_SECONDS = 30
 _WAIT_SECONDS = 0.5
 
@@ -37,4 +37,4 @@ class Outlook:
             self._plan = forecast.forecast(self._scheduler().snapshot(now, forecast.DEPTH), now)
             self._stale_at = time.monotonic() + _LONGEST_SECONDS
         finally:
-            self._rested_at = time.monotonic() + (time.thread_time() - began) * _REST_FACTOR
+            self._rested_at = time.monotonic() + min(_LONGEST_SECONDS, (time.thread_time() - began) * _REST_FACTOR)
