@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import gc
 import os
 import sys
 from typing import TYPE_CHECKING, Any, TextIO
@@ -178,6 +177,4 @@ def _confirm() -> bool:
 
 
 def main() -> None:
-    # Otherwise Python spends a tenth of the command's time sweeping its modules for garbage as it exits.
-    gc.freeze()
     run(_submit)

@@ -65,6 +65,11 @@ def _parallel_environment(step: Step, name: str, slots: str) -> None:
     step.variables["PE"] = name
 
 
+def _array(step: Step, text: str) -> None:
+    # The manual has only 1-22, but many scripts in use say 1:22.
+    values.set_array(step, re.sub("^([0-9]+):", r"\1-", text))
+
+
 def _hold_for(step: Step, text: str) -> None:
     step.depend("afterany", values.comma_list(text))
 
@@ -105,7 +110,7 @@ _OPTIONS: dict[str, Option | None] = {
     "-r": field("rerun", values.yes),
     "-S": Option(lambda step, text: setattr(step, "shell", _any_host(text))),
     "-sync": Option(lambda step, text: setattr(step, "waits", values.yes(text))),
-    "-t": Option(values.set_array),
+    "-t": Option(_array),
     "-tc": field("max_running", lambda text: values.count(text, 0)),
     "-v": Option(values.export_list),
     "-wd": field("workdir"),

@@ -14,6 +14,7 @@ from raccoon.scripts.step import Note, Reading, Step
 MAX_STEPS = 1000
 _MACRO = re.compile(r"\$\((\w+)\)")
 _LONGEST_VALUE = 65_536
+_OTHER_LIMITS = [f"{name}_limit" for name in ("as", "core", "data", "file", "memlock", "nofile", "rss", "stack")]
 _NOTIFICATIONS = {
     "always": ["begin", "end", "abort"],
     "complete": ["end"],
@@ -130,7 +131,7 @@ _KEYWORDS = {
     "account_no": field("project"),
     "arguments": _expanded(lambda step, text: setattr(step, "arguments", split_words(text))),
     "class": field("queue"),
-    "cpu_limit": _limit("cpu_seconds"),
+    "cpu_limit": _limit("process seconds"),
     "dependency": Option(_dependency),
     "environment": Option(_environment),
     "error": field("stderr"),
@@ -201,7 +202,8 @@ def _queue(steps: dict[str, Step], keywords: dict[str, Note], reading: Reading, 
     for keyword, (line, value) in keywords.items():
         with reading.at(line, keyword):
             if keyword not in _KEYWORDS:
-                reading.ignore(keyword, suggestion(keyword, _KEYWORDS) if len(keyword) < 40 else "")
+                may_be_a_slip = len(keyword) < 40 and keyword not in _OTHER_LIMITS
+                reading.ignore(keyword, suggestion(keyword, _KEYWORDS) if may_be_a_slip else "")
             elif value:
                 _KEYWORDS[keyword].act(step, value)
     _share_out(step)
@@ -220,6 +222,12 @@ def _share_out(step: Step) -> None:
     """LoadLeveler counts for each task or node, and Raccoon for each processor."""
     shape, fields = step.size, step.fields
     tasks_per_node = shape.tasks_per_node or -(-(shape.tasks or 1) // (shape.nodes or 1))
+    if seconds := fields.pop("process seconds", 0):
+        if "cpu_seconds" in fields:
+            step.reading.warn("cpu_limit is ignored: job_cpu_limit counts", step.lines["process seconds"])
+        fields.setdefault("cpu_seconds", seconds)
+    if "cpu_seconds" in fields:
+        fields["cpu_seconds"] *= shape.total_tasks
     node_cpus = fields.pop("node cpus", 0)
     shape.cpus_per_task = fields.pop("process cpus", -(-node_cpus // tasks_per_node))
     if fields.get("memory_scope") == "process" and shape.cpus_per_task > 1:

@@ -19,6 +19,8 @@ _MEANINGLESS = (
 _CONDITIONS = {"done": "afterok", "post_done": "afterok", "ended": "afterany", "exit": "afternotok", "started": "after"}
 _CONDITION = re.compile(r"""[(\s]*(?:(\w+)\s*\(\s*)?["']?([^()"',|!]+?)["']?(\s*,\s*\*)?[)\s]*""")
 _MEMORY_SCOPES = {"": "job", "job": "job", "host": "node", "task": "process"}
+# A smaller number of KB was more likely written for a site that counts in MB.
+_LEAST_LIKELY_KB = 500_000
 
 
 def _seconds(text: str) -> int:
@@ -69,12 +71,19 @@ def _requirements(step: Step, text: str) -> None:
     section = re.compile(r"\b(\w+)\s*\[([^\]]*)\]")
     if re.search(r"[\[\]]", rest := section.sub(" ", text).strip()):
         raise RaccoonError(f"the brackets in {text[:40]!r} do not match")
-    if rest:
+    if "{" in rest:
+        # Each part is for some of the tasks only.
+        step.reading.ignore(f"-R {text}")
+        return
+    if rest := rest.strip("& "):
         step.reading.ignore(f"-R {rest}")
     for name, body in section.findall(text):
         if name not in ("span", "rusage"):
             step.reading.ignore(f"-R {name}[{body}]")
             continue
+        body, has_choice, others = body.partition("||")
+        if has_choice:
+            step.reading.ignore(f"the alternative {others.strip()}")
         for item in re.split("[:,]", body):
             key, _, value = map(str.strip, item.partition("="))
             (_span if name == "span" else _usage)(step, key, value)
@@ -92,11 +101,22 @@ def _span(step: Step, key: str, value: str) -> None:
 def _usage(step: Step, key: str, value: str) -> None:
     amount, _, per = value.partition("/")
     if key == "mem" and per in _MEMORY_SCOPES:
-        step.ask_memory("rusage[mem]", values.size_bytes(amount, "m"), _MEMORY_SCOPES[per])
+        doubt = f"rusage[mem={amount}] is the whole job's limit; for each task's, write rusage[mem={amount}/task]"
+        step.ask_memory("rusage[mem]", values.size_bytes(amount, "m"), _MEMORY_SCOPES[per], doubt="" if per else doubt)
     elif key.startswith("ngpus"):
-        step.resize().gpus = values.count(amount, 0), "node"
+        # LSF itself prints 1 as 1.00, and people copy that.
+        step.resize().gpus = values.count(re.sub(r"\.0*$", "", amount), 0), "task" if per == "task" else "node"
+    elif key in ("duration", "decay"):
+        step.reading.ignore(f"-R rusage[{key}={value}]")
     else:
         values.set_site_resource(step, key, value)
+
+
+def _memory_limit(step: Step, text: str) -> None:
+    amount = text.rstrip("!")
+    is_doubtful = values.is_number(amount) and int(amount) < _LEAST_LIKELY_KB
+    doubt = f"-M {amount} is in KB, as in LSF by default; if your site counted in MB, write -M {amount}MB"
+    step.ask_memory("-M", values.size_bytes(amount, "k"), "process", 1, doubt * is_doubtful)
 
 
 def _gpus(step: Step, text: str) -> None:
@@ -153,7 +173,7 @@ _OPTIONS: dict[str, Option | None] = {
     "-J": Option(_name),
     "-K": WAIT,
     "-L": SHELL,
-    "-M": Option(lambda step, text: step.ask_memory("-M", values.size_bytes(text.rstrip("!"), "k"), "process", 1)),
+    "-M": Option(_memory_limit),
     "-m": Option(_hosts),
     "-N": _mail("end"),
     "-n": Option(lambda step, text: setattr(step.resize(), "tasks", values.least_of_range(step, text, ","))),

@@ -6,7 +6,17 @@ from collections.abc import Sequence
 from raccoon.model.errors import RaccoonError
 from raccoon.model.start_time import parse_pbs_time
 from raccoon.scripts import values
-from raccoon.scripts.options import ALREADY_SO, Option, Syntax, field, read_directives, read_words, split_letter, switch
+from raccoon.scripts.options import (
+    ALREADY_SO,
+    Option,
+    Syntax,
+    field,
+    read_directives,
+    read_words,
+    split_letter,
+    split_words,
+    switch,
+)
 from raccoon.scripts.pbs_resources import apply_resources
 from raccoon.scripts.step import COMMAND_LINE, Note, Reading, Step
 
@@ -111,7 +121,7 @@ def read(directives: Sequence[Note], reading: Reading, flags: Sequence[tuple[str
     options = _OPTIONS | {
         "-l": Option(note_resources),
         "-n": Option(lambda step: note_resources(step, "naccesspolicy=singlejob"), 0),
-        "-F": Option(lambda step, text: setattr(step, "arguments", text.split())),
+        "-F": Option(lambda step, text: setattr(step, "arguments", split_words(text))),
     }
     syntax = Syntax(options, split_letter, tolerates_stray_words=True)
     read_directives(step, directives, syntax)

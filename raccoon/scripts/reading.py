@@ -32,6 +32,8 @@ DIALECTS = {
     "loadleveler": Dialect("# @", "loadleveler", r"#\s*@", _LOADLEVELER_SIGN, anywhere=True, indented=True),
 }
 _DIRECTIVE = re.compile(r"(\s*)(?:" + "|".join(f"(?P<{name}>{d.directive})" for name, d in DIALECTS.items()) + ")")
+# A mistyped prefix, or that of a further system, such as #SBTACH, #pbs or #MSUB.
+_OTHER_PREFIX = re.compile(r"(#(?:[A-Z]{3,7}|(?i:sbatch|pbs|bsub)))\s+--?[A-Za-z]")
 _HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*["'\\]?([A-Za-z_]\w*)""")
 
 
@@ -78,6 +80,8 @@ def _directive_lines(text: str, reading: Reading) -> Iterator[_Line]:
             # A lone colon is how old scripts chose sh.
             is_command = line.strip()[:1] not in ("", "#") and line.strip() != ":"
             is_late |= is_command
+            if not is_late and (other := _OTHER_PREFIX.match(line)):
+                reading.warn(f"this line is only a comment: Raccoon reads no {other[1]} lines", number)
             # The directives in a here-document are those of another script, which this one writes.
             if is_command and (here := _HERE_DOCUMENT.search(line)) and last_seen.get(here[1], 0) > number:
                 next(following for _, following in numbered if following.strip() == here[1])

@@ -23,13 +23,24 @@ class Size:
         self.exclusive = False
         self.nodespec = ""  # given outright, in place of the counts
 
+    @property
+    def total_tasks(self) -> int:
+        return self.tasks or max(self.nodes, len(self.hosts), 1) * (self.tasks_per_node or 1)
+
+    @property
+    def total_nodes(self) -> int:
+        """One, if the script does not say."""
+        tasks, per_node = self.total_tasks, self.tasks_per_node
+        spread = -(-tasks // per_node) if per_node else len(self.hosts)
+        return min(self.nodes or spread or 1, tasks)
+
     def settle(self, warn: Callable[[str], None]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The request's fields, and the `nodes` and `ppn` that the script states."""
         fields: dict[str, Any] = {"cpus_per_task": self.cpus_per_task} if self.cpus_per_task else {}
         if self.nodespec:
             return fields | {"nodespec": self._with_modifiers(self.nodespec)}, {}
         cpus, nodes, per_node = self.cpus_per_task or 1, self.nodes, self.tasks_per_node
-        tasks = self.tasks or max(nodes, len(self.hosts), 1) * (per_node or 1)
+        tasks = self.total_tasks
         if tasks * cpus > MAX_NUMBER:
             raise RaccoonError(f"that makes {tasks * cpus:,} processors, over the limit of {MAX_NUMBER:,}")
         if nodes and per_node and tasks > nodes * per_node:
@@ -38,7 +49,7 @@ class Size:
             warn(f"{tasks} tasks cannot use {nodes} nodes, so the job gets {tasks}")
             nodes = tasks
         if not nodes and per_node and self.tasks:
-            nodes = -(-tasks // per_node)
+            nodes = self.total_nodes
         is_even = per_node and tasks == (nodes or 1) * per_node
         stated = {"nodes": nodes or None, "ppn": per_node * cpus if is_even else None}
         if self.nodes or self.tasks or per_node or self.cpus_per_task:

@@ -25,10 +25,10 @@ from raccoon.scripts.step import Note, Reading, Step
 # Listed because an option may be cut short, as long as no other starts in the same way.
 _MEANINGLESS = (
     "acctg-freq batch bb bbf cluster-constraint clusters comment container container-id contiguous core-spec "
-    "cores-per-socket cpu-freq cpus-per-gpu deadline delay-boot distribution exclude export-file extra "
+    "cores-per-socket cpu-freq deadline delay-boot distribution exclude export-file extra "
     "extra-node-info get-user-env gid gpu-bind gpu-freq gpus-per-socket gres-flags help hint ignore-pbs "
-    "kill-on-invalid-dep mcs-label mem-bind mem-per-gpu mincpus network nice no-kill nodefile ntasks-per-core "
-    "ntasks-per-gpu ntasks-per-socket overcommit oversubscribe power prefer priority profile propagate qos quiet "
+    "kill-on-invalid-dep mcs-label mem-bind mincpus network nice no-kill nodefile ntasks-per-core "
+    "ntasks-per-socket overcommit oversubscribe power prefer priority profile propagate qos quiet "
     "reboot reservation signal sockets-per-node spread-job switches test-only thread-spec threads-per-core time-min "
     "tmp tres-bind tres-per-task uid usage use-min-nodes verbose version wait-all-nodes wckey wrap"
 )
@@ -44,6 +44,8 @@ _MAIL_TYPES = {
     "NONE": [],
     "ALL": ["begin", "end", "abort", "requeue"],
 }
+_OTHER_MAIL_TYPE = re.compile("TIME_LIMIT(_[589]0)?|INVALID_DEPEND|STAGE_OUT|ARRAY_TASKS")
+_PER_GPU = ("--ntasks-per-gpu", "--cpus-per-gpu", "--mem-per-gpu")
 _MOST_HOSTS = 10_000
 
 
@@ -60,15 +62,21 @@ def _time(step: Step, text: str) -> None:
 
 
 def _mail_types(step: Step, text: str) -> None:
-    events = []
-    for word in text.upper().split(","):
-        if word in _MAIL_TYPES:
-            events += _MAIL_TYPES[word]
-        elif re.fullmatch("TIME_LIMIT(_[589]0)?|INVALID_DEPEND|STAGE_OUT|ARRAY_TASKS", word):
+    """As in sbatch, each line adds to those before it, and a list needs only one word that is known."""
+    words = values.comma_list(text.upper())
+    if not any(word in _MAIL_TYPES or _OTHER_MAIL_TYPE.fullmatch(word) for word in words):
+        raise RaccoonError(f"{text[:40]!r} is not one of {', '.join(_MAIL_TYPES)}")
+    events: list[str] = []
+    for word in words:
+        if word not in _MAIL_TYPES:
             step.reading.ignore(f"the mail type {word}")
-        else:
-            raise RaccoonError(f"{word[:40]!r} is not one of {', '.join(_MAIL_TYPES)}")
-    values.set_mail_events(step, events)
+        events += _MAIL_TYPES.get(word, ())
+    values.set_mail_events(step, [*step.fields.get("mail_events", ()), *events * ("NONE" not in words)])
+
+
+def _array(step: Step, text: str) -> None:
+    # A cap of 0 is no cap.
+    values.set_array(step, re.sub(r"[\[\]]|%0+$", "", text))
 
 
 def _dependencies(step: Step, text: str) -> None:
@@ -117,7 +125,7 @@ def _constraint(step: Step, text: str) -> None:
         step.reading.ignore(f"--constraint {text}", "; only properties joined by & count")
 
 
-def _hosts(text: str) -> list[str]:
+def parse_hosts(text: str) -> list[str]:
     """`n[01-03,7],login`."""
     hosts: list[str] = []
     for term in re.findall(r"(?:[^,\[]|\[[^\]]*\]?)+", text):
@@ -157,10 +165,11 @@ def _memory(option: str, scope: str) -> Option:
 _LONG: dict[str, Option | None] = {
     **dict.fromkeys(_MEANINGLESS.split()),
     "account": field("project"),
-    "array": Option(lambda step, text: values.set_array(step, text.replace("[", "").replace("]", ""))),
+    "array": Option(_array),
     "begin": Option(lambda step, text: step.set("begin", (text, parse_begin(text, step.reading.now)))),
     "chdir": field("workdir"),
     "constraint": Option(_constraint),
+    "cpus-per-gpu": field("--cpus-per-gpu", values.count),
     "cpus-per-task": size("cpus_per_task", values.count),
     "dependency": Option(_dependencies),
     "error": field("stderr"),
@@ -178,10 +187,12 @@ _LONG: dict[str, Option | None] = {
     "mail-user": Option(values.set_mail_to),
     "mem": _memory("--mem", "node"),
     "mem-per-cpu": _memory("--mem-per-cpu", "process"),
+    "mem-per-gpu": field("--mem-per-gpu", lambda text: values.size_bytes(text, "m")),
     "no-requeue": switch("rerun", False),
-    "nodelist": size("hosts", _hosts),
+    "nodelist": size("hosts", parse_hosts),
     "nodes": Option(lambda step, text: setattr(step.resize(), "nodes", values.least_of_range(step, text, "-"))),
     "ntasks": size("tasks", values.count),
+    "ntasks-per-gpu": field("--ntasks-per-gpu", values.count),
     "ntasks-per-node": size("tasks_per_node", values.count),
     "open-mode": field("append_output", _appends),
     "output": field("stdout"),
@@ -213,4 +224,26 @@ def read(directives: Sequence[Note], reading: Reading) -> list[Step]:
     read_directives(step, directives, Syntax(_OPTIONS, _split, comment_within_word=True))
     if "stdout" in step.fields and "stderr" not in step.fields:
         step.fields["join"] = "oe"
+    for option in _PER_GPU:
+        if amount := step.fields.pop(option, 0):
+            with reading.at(step.lines[option]):
+                _for_each_gpu(step, option, amount)
     return [step]
+
+
+def _for_each_gpu(step: Step, option: str, amount: int) -> None:
+    shape = step.size
+    count, scope = shape.gpus
+    gpus = count * {"job": 1, "node": shape.total_nodes, "task": shape.total_tasks}[scope]
+    if option == "--ntasks-per-gpu" and shape.tasks and not gpus:
+        shape.gpus = -(-shape.tasks // amount), "job"
+    elif not gpus:
+        step.reading.warn(f"{option} is ignored: the script asks for no GPU")
+    elif option == "--mem-per-gpu":
+        step.ask_memory(option, amount * -(-gpus // shape.total_nodes), "node")
+    elif option == "--cpus-per-gpu" and not shape.cpus_per_task:
+        shape.cpus_per_task = -(-gpus * amount // shape.total_tasks)
+    elif option == "--ntasks-per-gpu" and not (shape.tasks or shape.tasks_per_node or scope == "task"):
+        shape.tasks = gpus * amount
+    else:
+        step.reading.warn(f"{option} is ignored: other options give that number")

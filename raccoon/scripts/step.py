@@ -45,6 +45,7 @@ class _Memory(NamedTuple):
     rank: int
     option: str
     line: int
+    doubt: str
 
 
 class Step:
@@ -78,9 +79,12 @@ class Step:
         elif key == "wall_seconds":
             self.reading.warn("every job has a time limit here, so this one gets the queue's default; -t sets it")
 
-    def ask_memory(self, option: str, size_bytes: int, scope: str, rank: int = 0) -> None:
-        """A job has one memory limit. Of different options the lowest rank counts, and of equal ranks the last."""
-        new, old = _Memory(rank, option, self.reading.line), self._memory
+    def ask_memory(self, option: str, size_bytes: int, scope: str, rank: int = 0, doubt: str = "") -> None:
+        """A job has one memory limit. Of different options the lowest rank counts, and of equal ranks the last.
+
+        `doubt` is a warning to give if this one counts. Of a whole job's memory, one processor leaves no doubt.
+        """
+        new, old = _Memory(rank, option, self.reading.line, doubt), self._memory
         if old is not None and old.option != option:
             loser, winner = (new, old) if old.rank < rank else (old, new)
             self.reading.warn(f"{loser.option} is ignored: a job has one memory limit, {winner.option}", loser.line)
@@ -125,6 +129,8 @@ class Step:
                 f"{self._memory.option} comes to {size_bytes:,} bytes, too few for most programs; write it as 2GB",
                 self._memory.line,
             )
+        elif self._memory.doubt and (self.fields["memory_scope"] != "job" or self.size.total_tasks > 1):
+            self.reading.warn(self._memory.doubt, self._memory.line)
 
     def resize(self) -> Size:
         """The size, for the present line to change."""

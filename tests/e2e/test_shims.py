@@ -76,6 +76,7 @@ def test_arrays_have_the_ids_of_pbs(cluster, shims):
     number = array.removesuffix("[]")
     shims("qdel", f"{number}[2]")
     shims("qdel", "-t", "4-9", array)
+    assert "names no task" in shims("qdel", "-t", "5-9", array, status=1).stderr
 
     def states(*flags):
         return [tuple(line.split()[0:5:4]) for line in shims("qstat", *flags, array).stdout.splitlines()[2:]]
@@ -90,6 +91,7 @@ def test_arrays_have_the_ids_of_pbs(cluster, shims):
         ("-n 4", "", ["0 0 n0", "1 1 n0", "2 0 n1", "3 1 n1"]),
         ("-N 2 -c 2", "--label", ["0: 0 0 n0", "1: 1 0 n1"]),
         ("-n 4", "-n 1 --mpi=none", ["0 0 n0"]),
+        ("-n 4", "-N 1 -n 1 -w n1 --wait=60 --ntasks-per-core=1", ["0 0 n1"]),
     ],
 )
 def test_srun_starts_one_copy_for_each_task(cluster, shims, header, flags, expected):

@@ -2,6 +2,7 @@
 
 from raccoon.cli.command import REFUSED, Parser, connect, run, say, typed
 from raccoon.client.listing import each_job
+from raccoon.model.errors import RaccoonError
 from raccoon.model.job import parse_id
 from raccoon.model.job_lists import parse_array
 from raccoon.scripts.translation import bare_id
@@ -25,6 +26,8 @@ def _delete() -> int:
         known = (job["id"] for job in each_job(connection, {"ids": ids}))
         spans = [range(first, last + 1, step) for first, last, step in options.tasks.ranges]
         ids = [job_id for job_id in known if any(parse_id(job_id)[1] in span for span in spans)]
+        if not ids:
+            raise RaccoonError(f"-t names no task of {' '.join(options.ids)}; `qstat -t` lists the tasks")
     refused = connection.call("cancel", ids)["refused"]
     if refused:
         say("\n".join(entry["message"] for entry in refused))

@@ -8,17 +8,23 @@ import sys
 from collections import Counter
 
 from raccoon.cli import node_lists
-from raccoon.cli.command import Parser, positive, run, say
+from raccoon.cli.command import Parser, positive, run, say, typed
 from raccoon.cli.remote_command import exit_as, launch_here, run_on
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Place
 from raccoon.node.output import Layout
+from raccoon.scripts.slurm import parse_hosts
 
 _IGNORED_WITH_VALUE = (
     "-A --account -G --gpus -J --job-name -m --distribution -p --partition -t --time --cpu-bind --cpu_bind --export "
-    "--gpu-bind --gpus-per-node --gpus-per-task --gres --hint --mem --mem-bind --mem-per-cpu --mpi --threads-per-core"
+    "--gpu-bind --gpus-per-node --gpus-per-task --gres --hint --mem --mem-bind --mem-per-cpu --mpi --threads-per-core "
+    "-C --constraint -q --qos -W --wait -o --output -e --error --ntasks-per-core --ntasks-per-socket --cpus-per-gpu "
+    "--mem-per-gpu --cpu-freq --jobid --network --signal"
 )
-_IGNORED_SWITCHES = "-K -K0 -K1 --kill-on-bad-exit -u --unbuffered -v --verbose --exact --exclusive --overlap"
+_IGNORED_SWITCHES = (
+    "-K -K0 -K1 --kill-on-bad-exit -k --no-kill -u --unbuffered -v --verbose -Q --quiet --exact --exclusive --overlap "
+    "--pty --propagate --resv-ports"
+)
 
 
 def build_parser() -> Parser:
@@ -31,6 +37,7 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("-n", "--ntasks", type=positive, metavar="N", help="how many copies (default: the job's tasks)")
     add("-N", "--nodes", type=positive, metavar="N", help="use only the job's first N nodes")
+    add("-w", "--nodelist", type=typed(parse_hosts), metavar="NODES", help="use only these of the job's nodes")
     add("-c", "--cpus-per-task", type=positive, metavar="N", help="processors for each copy")
     add("--ntasks-per-node", "--tasks-per-node", type=positive, metavar="N", help="the most copies on a node")
     add("-l", "--label", action="store_true", help="put the task's number before each line")
@@ -71,6 +78,10 @@ def _start() -> int:
 def _tasks_by_node(options: argparse.Namespace) -> Counter[str]:
     with open(os.environ["RACCOON_NODEFILE"]) as file:
         cpus = Counter(file.read().split())
+    if options.nodelist:
+        if others := [name for name in options.nodelist if name not in cpus]:
+            raise RaccoonError(f"{others[0]} is not one of the job's nodes; $SLURM_JOB_NODELIST has them")
+        cpus = Counter({name: cpus[name] for name in options.nodelist})
     if (options.nodes or 0) > len(cpus):
         raise RaccoonError(f"-N {options.nodes} is more than the job's {len(cpus)} nodes")
     inherited = os.environ.get("SLURM_CPUS_PER_TASK", "")
