@@ -68,6 +68,8 @@ def run_of(record: Record) -> Run | None:
             return None
         started_at = ended_at - elapsed
     status = read("Exit_status", values.whole)
+    if status is None and record.type == "E":
+        raise RaccoonError("the record of a job's end has no Exit_status; it may have been cut short")
     # TORQUE keeps a default ncpus=1 beside a node list, and old PBS names one slot of a large machine.
     processors = max(
         read("total_execution_slots", values.whole) or read("exec_host", values.slot_count) or 0,

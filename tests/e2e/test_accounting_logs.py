@@ -131,6 +131,19 @@ def test_markup_in_a_job_survives_a_restart_and_the_xml_export(site):
     assert exported.findtext("nodegroup/property") == "fast"
 
 
+def test_a_job_or_task_that_moves_to_another_queue_is_logged_as_entering_it(site):
+    site.up(settings="queues: {batch: {default: true}, long: {}}\n")
+    site.shell("true", "--hold"), site.shell("true", "--hold", "--array", "1-2"), site.shell("true", "--wait")
+    site.run("cmalter", "1", "2_2", "-c", "long")
+    site.run("cmalter", "1", "-N", "renamed")
+    site.run("cmalter", "3", "--requeue", "-c", "long")
+    assert logged(site, {"1": "QQ", "2[1]": "Q", "2[2]": "QQ", "3": "QSERQSE"})
+    moved = [
+        r.type + r.id.partition(".")[0] for r in map(parse_record, log_lines(site)) if r.fields.get("queue") == "long"
+    ]
+    assert moved == ["Q1", "Q2[2]", "Q3", "S3", "E3"]
+
+
 def test_kills_at_any_moment_lose_and_repeat_no_record(site):
     site.up("--nodes", "1", "--cpus", "4")
     chance, expected = random.Random(1), {}

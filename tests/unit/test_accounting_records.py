@@ -120,6 +120,7 @@ def test_a_whole_array_a_start_a_bare_rerun_and_a_job_that_never_ran_are_not_run
         ("hello", "expected MM/DD/YYYY"),
         (ended(stamp="31/03/2025 12:00:00"), "no such time"),
         (ended()[:90], "no end time"),
+        (ended().partition("4200 ")[0], "no Exit_status"),
         (ended()[:90] + ended(), "cut short"),
         (ended()[:90] + "\0" * 9, "cut short"),
         (ended()[:-3], "resources_used.walltime: '01:00' is not"),
