@@ -8,12 +8,14 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from raccoon import __version__, instance
-from raccoon.client.connection import Connection
+from raccoon import __version__
 from raccoon.model.errors import RaccoonError
 from raccoon.model.text import printable
+
+if TYPE_CHECKING:
+    from raccoon.client.connection import Connection
 
 T = TypeVar("T")
 
@@ -84,7 +86,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def connect() -> Connection:
+def connect() -> "Connection":
+    from raccoon import instance
+    from raccoon.client.connection import Connection  # slow to import, and bpsh in a job has no use for it
+
     return Connection(instance.selected())
 
 

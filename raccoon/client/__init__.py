@@ -8,7 +8,20 @@ with Client() as raccoon:
     print(job["state"], job["stdout"])
 """
 
-from raccoon.client.client import Client
+from typing import TYPE_CHECKING
+
 from raccoon.model.errors import Fault, RaccoonError
 
 __all__ = ["Client", "Fault", "RaccoonError"]
+
+if TYPE_CHECKING:
+    from raccoon.client.client import Client
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use, so that bpsh can use this package without the XML-RPC libraries.
+        if name != "Client":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from raccoon.client.client import Client
+
+        return Client
