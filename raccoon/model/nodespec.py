@@ -102,10 +102,16 @@ def parse_nodespec(text: str) -> NodeSpec:
         if more := re.search("[:+=]", modifier.text):
             raise modifier.fault("only single words follow #, after the last group, as in 2+1:fast#big", more.start())
         words[modifier.word()] = None
-        if "shared" in words and "excl" in words:
-            raise modifier.fault("#shared and #excl contradict each other; keep one")
     properties = tuple(word for word in words if word not in ("shared", "excl"))
     return NodeSpec(text, groups, properties, "shared" in words, "excl" in words)
+
+
+def contradiction(spec: NodeSpec) -> RaccoonError | None:
+    """Apart from parsing, so that the submit filter can report it together with a job's other faults."""
+    if not (spec.shared and spec.exclusive):
+        return None
+    last = [word for word in _Piece(spec.text, 0, spec.text).split("#") if word.text in ("shared", "excl")][-1]
+    return last.fault("#shared and #excl contradict each other; keep one")
 
 
 def _group(piece: _Piece) -> NodeGroup:

@@ -61,6 +61,8 @@ class StartRules:
         # The site's policy. None leaves the order to the scheduler.
         self.order: Order | None = None
         self.preemption: Preemption | None = None
+        # Whether a deferred -R y job may be planned ahead of the order.
+        self.may_book: Callable[[Job], bool] = lambda job: True
 
     def quotas_of(self, job: Job) -> list[Quota]:
         return [quota for provider in self.quotas for quota in provider(job)]

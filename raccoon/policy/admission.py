@@ -9,9 +9,10 @@ from raccoon.model.job import Owner
 from raccoon.model.request import JobRequest
 from raccoon.model.text import counted, suggestion
 from raccoon.model.units import format_duration
-from raccoon.policy.allocations import Standing, destination
+from raccoon.policy.allocations import Standing, destination, role_of
 from raccoon.policy.caps import pools_of
-from raccoon.policy.site import Queue, Site, is_listed
+from raccoon.policy.footprint import Footprint
+from raccoon.policy.site import LOW_ROLES, Queue, Site, is_listed
 
 _MOST_NAMED = 12
 
@@ -22,19 +23,24 @@ class Admission(NamedTuple):
     notices: tuple[str, ...] = ()
 
 
-def admit(site: Site, standings: Mapping[str, Standing], owner: Owner, request: JobRequest) -> Admission:
+def admit(
+    site: Site, standings: Mapping[str, Standing], owner: Owner, request: JobRequest, footprint: Footprint
+) -> Admission:
     request, notices = _completed(site, owner, request)
+    processors = footprint(request)
     faults = (
-        *_queue_faults(site, owner, request),
+        *_queue_faults(site, owner, request, processors),
         *_project_faults(site, owner, request),
         *_software_faults(site, owner, request),
-        *_cap_faults(site, owner, request),
+        *_cap_faults(site, owner, request, processors),
     )
     standing = standings.get(request.project)
     request = request._replace(moved_to=destination(site, standing, request))
     if standing and site.queue(request.queue).role not in ("special", "standby"):
         fate = f"goes to queue {request.moved_to}" if request.moved_to else "waits behind other work"
         notices.append(f"{standing.cause}, so the job {fate} for as long as that lasts; see `raccoon allocations`")
+    if request.reserve and request.begin_at and (role := role_of(site, standing, request.queue)) in LOW_ROLES:
+        notices.append(f"nothing is reserved for the job's start time while it ranks as {role} work")
     return Admission(request, faults, tuple(notices))
 
 
@@ -67,8 +73,14 @@ def _is_open_to(queue: Queue, owner: Owner) -> bool:
     return (not queue.allow or is_listed(owner, queue.allow)) and not is_listed(owner, queue.deny)
 
 
-def _queue_faults(site: Site, owner: Owner, request: JobRequest) -> Iterator[str]:
-    name, processors = request.queue, request.processors
+def _fewer(request: JobRequest, processors: int) -> str:
+    if request.exclusive and processors > request.processors:
+        return f"#excl takes whole nodes, with {processors:,}, so leave it out or ask for fewer"
+    return "ask for fewer"
+
+
+def _queue_faults(site: Site, owner: Owner, request: JobRequest, processors: int) -> Iterator[str]:
+    name = request.queue
     if (queue := site.queues.get(name)) is None:
         yield f"there is no queue {name!r} (queues: {', '.join(site.queues)}){suggestion(name, site.queues)}"
         return
@@ -80,7 +92,8 @@ def _queue_faults(site: Site, owner: Owner, request: JobRequest) -> Iterator[str
     if terms.max_seconds and request.wall_seconds > terms.max_seconds:
         yield f"queue {name} allows at most {format_duration(terms.max_seconds)}; ask for less time"
     if terms.max_processors and processors > terms.max_processors:
-        yield f"queue {name} allows at most {counted(terms.max_processors, 'processor')} for a job; ask for fewer"
+        most = counted(terms.max_processors, "processor")
+        yield f"queue {name} allows at most {most} for a job; {_fewer(request, processors)}"
     if processors < queue.min_processors:
         yield f"queue {name} takes jobs of at least {queue.min_processors:,} processors; ask for more, or use another"
 
@@ -116,8 +129,8 @@ def _software_faults(site: Site, owner: Owner, request: JobRequest) -> Iterator[
             yield f"only {_some(holders)} may use {min(names, key=len)}; ask an administrator for access"
 
 
-def _cap_faults(site: Site, owner: Owner, request: JobRequest) -> Iterator[str]:
+def _cap_faults(site: Site, owner: Owner, request: JobRequest, processors: int) -> Iterator[str]:
     """A job that is larger than a cap would wait for ever."""
     for pool in pools_of(site, owner, request.queue):
-        if (most := pool.caps.max_running_processors) and request.processors > most:
-            yield f"{pool.whose} may use at most {counted(most, 'processor')} at once; ask for fewer"
+        if (most := pool.caps.max_running_processors) and processors > most:
+            yield f"{pool.whose} may use at most {counted(most, 'processor')} at once; {_fewer(request, processors)}"

@@ -9,6 +9,7 @@ from raccoon.model.request import JobRequest
 from raccoon.model.rules import Quota
 from raccoon.model.states import WAITING
 from raccoon.model.text import counted
+from raccoon.policy.footprint import Footprint
 from raccoon.policy.site import Caps, Grant, Queue, Site, prevailing
 
 _UNCAPPED = Caps()
@@ -37,8 +38,8 @@ def pools_of(site: Site, owner: Owner, queue_name: str) -> tuple[Pool, ...]:
 
 
 class Counts:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, site: Site, footprint: Footprint) -> None:
+        self._site, self._footprint = site, footprint
         entries: list[Queue | Grant] = [*site.queues.values(), *site.users.values(), *site.groups.values()]
         every = {site.per_user, *(entry.caps for entry in entries), *(entry.per_user for entry in entries)}
         self._has_caps = bool(every - {_UNCAPPED})
@@ -66,7 +67,7 @@ class Counts:
                 quotas.append(Quota(f"jobs of {whose}", 1, jobs, label))
             if processors is not None:
                 label = f"its turn: {whose} may use {counted(processors, 'processor')} at once"
-                quotas.append(Quota(f"processors of {whose}", request.processors, processors, label))
+                quotas.append(Quota(f"processors of {whose}", self._footprint(request), processors, label))
         return quotas
 
     def observe(self, job: Job) -> None:
@@ -85,8 +86,7 @@ class Counts:
         """`replaced` are the equal jobs that are altered or requeued. A change that adds nothing always passes."""
         if not self.counts_waiting or request.queue not in self._site.queues:
             return
-        ranges = request.array.ranges if request.array else ((0, 0, 1),)
-        count = len(replaced) or sum(len(range(first, last + 1, step)) for first, last, step in ranges)
+        count = len(replaced) or (request.array.size if request.array else 1)
         waiting = [job for job in replaced if job.id in self._waiting]
         left = self._pools_of(owner, waiting[0].request.queue) if waiting else ()
         for pool in self._pools_of(owner, request.queue):

@@ -18,12 +18,18 @@ from raccoon.policy.allocations import Account, Books, Standing, Window, account
 from raccoon.policy.bps import Split
 from raccoon.policy.caps import Counts
 from raccoon.policy.fairshare import Tree
+from raccoon.policy.footprint import Footprint
 from raccoon.policy.ranking import Lanes, Place, Ranking, by_priority, submission
-from raccoon.policy.site import ROLES, Allocation, Grant, Queue, Site
+from raccoon.policy.site import LOW_ROLES, ROLES, Allocation, Grant, Queue, Site
 from raccoon.policy.usage import Charge, Meter, PastUse
 
 CHARGED = frozenset({State.STARTING, State.RUNNING, State.SUSPENDED})
-_ROLE_WORDS = {"special": "special queue", "outside": "outside the split", "hold": "on hold", "standby": "standby"}
+_ROLE_WORDS = {
+    "special": "special queue",
+    "outside": "outside the split",
+    "hold": "after unflagged work",
+    "standby": "standby",
+}
 
 
 class FacilityShare(NamedTuple):
@@ -67,6 +73,7 @@ class SitePolicy:
         self.configure(Site(), lambda jobs, now: jobs)
         rules.quotas.append(lambda job: self.counts.quotas(job))
         rules.node_limits.append(self._node_limit)
+        rules.may_book = self._may_book
 
     def configure(
         self,
@@ -78,7 +85,8 @@ class SitePolicy:
         now: float = 0,
     ) -> None:
         """Start afresh from the unfinished jobs and the stored use. `within` is the order if the site's is neither."""
-        self.site, self._nodes, self.counts = site, nodes, Counts(site)
+        self._footprint = Footprint(site, nodes)
+        self.site, self._nodes, self.counts = site, nodes, Counts(site, self._footprint)
         self._split = Split(site) if site.order == "bps" else None
         self._tree = Tree(site) if site.order == "fairshare" else None
         self._ranking: Ranking = self._split or self._tree or _Plain(site.order, within)
@@ -107,7 +115,7 @@ class SitePolicy:
                 self.observe(job, now)
 
     def admit(self, owner: Owner, request: JobRequest) -> admission.Admission:
-        return admission.admit(self.site, self.standings, owner, request)
+        return admission.admit(self.site, self.standings, owner, request, self._footprint)
 
     def placed(self, request: JobRequest) -> JobRequest:
         """A waiting request, in the queue that its project's flags now call for."""
@@ -231,6 +239,10 @@ class SitePolicy:
         """Why jobs with this place stand where they do."""
         words = [_ROLE_WORDS.get(ROLES[place.role]), f"priority {place.priority}" if place.priority else None]
         return "; ".join([*filter(None, words), self._ranking.reason(place, now)])
+
+    def _may_book(self, job: Job) -> bool:
+        """Or `-a +1s -R y` would take a flagged project's job past all the others."""
+        return role_of(self.site, self.standings.get(job.request.project), job.request.queue) not in LOW_ROLES
 
     def _node_limit(self, owner: Owner, request: JobRequest) -> NodeLimit | None:
         return self.site.queue(request.queue).nodes

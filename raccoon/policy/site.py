@@ -9,6 +9,7 @@ from raccoon.model.rules import Displacement, NodeLimit
 Role = Literal["special", "outside", "normal", "hold", "standby"]
 # Every job of one role goes before all of the next.
 ROLES: tuple[Role, ...] = ("special", "outside", "normal", "hold", "standby")
+LOW_ROLES = ROLES[-2:]
 
 
 class Caps(NamedTuple):

@@ -64,13 +64,13 @@ def _cause(timeline: Timeline, job: Job, promised: Sequence[Booking], otherwise:
     if job.request.begin_at > now:
         return f"waits for its start time, {clock(job.request.begin_at, now)}"
     demand, quotas, end = timeline.demand(job), cluster.rules.quotas_of(job), timeline.end_if_started(job)
+    if cluster.place_when_idle(demand) is None:
+        return _missing_nodes(timeline, demand)
     if quota := timeline.lacking(quotas, end):
         holders = list(cluster.holders_of(quota.key))
         return f"waits for {quota.label}" + (
             f", held by job{'s' * (len(holders) > 1)} {listed(holders)}" * bool(holders)
         )
-    if cluster.place_when_idle(demand) is None:
-        return _missing_nodes(timeline, demand)
     if not timeline.place_now(demand, timeline.present()):
         return _shortage(timeline, job, demand)
     if not timeline.place_now(demand, timeline.vacancy(job, end)):

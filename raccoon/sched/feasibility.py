@@ -1,8 +1,10 @@
 """Requests that no set of nodes could ever meet. Nodes that are down count, since they may come back."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 
 from raccoon.model.node import Node, NodeState
+from raccoon.model.nodespec import contradiction
 from raccoon.model.request import JobRequest
 from raccoon.model.rules import NodeLimit, StartRules
 from raccoon.model.text import counted, suggestion
@@ -21,7 +23,7 @@ class Feasibility:
         self._clusters: dict[tuple[str, str], Cluster] = {}
 
     def faults(self, request: JobRequest, limits: tuple[NodeLimit, ...]) -> list[str]:
-        if faults := list(_contradictions(request)) or list(self._unknown_words(request)):
+        if faults := [*_contradictions(request), *self._unknown_words(request)]:
             return faults
         cluster, demand = self._at_best(request), demand_of(request, limits)
         return [] if cluster.place_when_idle(demand) else [_shortfall(cluster, request, demand)]
@@ -60,6 +62,8 @@ def _hoped_for(node: Node, request: JobRequest) -> Node:
 
 def _contradictions(request: JobRequest) -> Iterator[str]:
     spec, per_task = request.nodespec, request.cpus_per_task
+    if spec and (fault := contradiction(spec)):
+        yield str(fault)
     if spec and spec.total_processors != request.processors:
         yield (
             f"the job asks for {counted(request.processors, 'processor')}, but its nodes give "
@@ -82,6 +86,9 @@ def _shortfall(cluster: Cluster, request: JobRequest, demand: Demand) -> str:
         nodes = [cluster.nodes[name] for name in names]
         if piece.packs:
             return _too_few_processors(request, piece, have, nodes)
+        for host, limit in itertools.product(piece.where.words, piece.where.limits):
+            if host in cluster.nodes and host not in limit.nodes:
+                return f"the job asks for node {host}, but may use only nodes {limit.label}; ask for another"
         features = having(qualities(piece.where) + sizes(piece), piece.where)
         largest = f" ({_largest(piece, nodes)})" if nodes and not have else ""
         return (

@@ -1,17 +1,18 @@
 """One scheduling pass: a pure function of a snapshot and a time.
 
 Jobs are taken in order. Each starts if it fits for its whole time limit around the reservations made before it. The
-first that does not fit gets a reservation, as does each `-R y` job, so that backfilled jobs cannot delay them.
+first that does not fit gets a reservation, as does each `-R y` job, so that backfilled jobs cannot delay them. So does
+the first of each queue that has further nodes.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from typing import NamedTuple
 
 from raccoon.model.job import Job, Share
 from raccoon.model.rules import Displacement, Order, Quota
 from raccoon.model.states import State
 from raccoon.sched.cluster import Cluster
-from raccoon.sched.demand import Demand
+from raccoon.sched.demand import Demand, Where
 from raccoon.sched.order import fifo, ready_at
 from raccoon.sched.preemption import Preemptor
 from raccoon.sched.profile import NEVER, NOW
@@ -34,7 +35,7 @@ _PATIENCE_SECONDS = 24 * 3600
 FOR_PROCESSORS = "waits for free processors"
 FOR_RESERVATION = "waits, because it would run into a reservation"
 FOR_NODES_UP = "waits for nodes that are down, drained or unavailable"
-FOR_SUITABLE_NODES = "waits for suitable nodes to be free"
+FOR_SUITABLE_NODES = "waits for suitable nodes that are neither busy nor reserved"
 FOR_DISPLACED = "waits for the jobs that it displaces to stop"
 FOR_TURN = "waits for the jobs ahead of it"
 
@@ -54,6 +55,7 @@ class Snapshot(NamedTuple):
     displacing: Collection[str] = ()  # jobs for which others have been stopped
     followed: Collection[str] = ()  # jobs with equal ones behind them that `waiting` leaves out
     has_freed: bool = True  # if nothing was since the pass before, no promise can be bettered
+    appointed: Collection[str] = ()  # jobs that have had an appointment, and keep it even if they are late
 
 
 class Preempt(NamedTuple):
@@ -78,21 +80,20 @@ def plan(snapshot: Snapshot, now: float) -> Decisions:
     return _Pass(snapshot, now).run()
 
 
-def has_appointment(job: Job) -> bool:
-    return job.request.reserve and job.request.begin_at > job.submitted_at
+def appointments(snapshot: Snapshot, now: float) -> list[Job]:
+    """The deferred -R y jobs that are planned first. One that got no appointment before its time takes its turn."""
+    asking = (job for job in snapshot.waiting if job.request.reserve and snapshot.cluster.rules.may_book(job))
+    in_time = (job for job in asking if job.request.begin_at > now or job.id in snapshot.appointed)
+    return fifo(list(in_time), now)[: snapshot.policy.max_reservations]
 
 
 def in_order(snapshot: Snapshot, now: float) -> list[Job]:
     """Jobs with an appointment, then those with a firm promise, then the rest by the policy."""
-    policy, site_order = snapshot.policy, snapshot.cluster.rules.order
-    appointed = sorted(
-        (job for job in snapshot.waiting if job.request.reserve and has_appointment(job)),
-        key=lambda job: (job.number, job.task),
-    )
-    first = {job.id: (job.submitted_at, job) for job in appointed[: policy.max_reservations]}
+    site_order = snapshot.cluster.rules.order
+    first = {job.id: (job.submitted_at, job) for job in appointments(snapshot, now)}
     # A site's priorities overrule promises.
-    if site_order is None and (firm := {one.job.id for one in snapshot.promised if _is_firm(one, now)} - first.keys()):
-        first |= {job.id: (ready_at(job) + _PATIENCE_SECONDS, job) for job in snapshot.waiting if job.id in firm}
+    if site_order is None:
+        first |= _firm(snapshot, [one for one in snapshot.promised if one.job.id not in first], now)
     if snapshot.displacing:
         # Otherwise a requeued job that ranks higher would take its place back, and be displaced again without end.
         first |= {job.id: (NOW, job) for job in snapshot.waiting if job.id in snapshot.displacing}
@@ -101,8 +102,17 @@ def in_order(snapshot: Snapshot, now: float) -> list[Job]:
     return [*ahead, *(site_order or snapshot.order)(rest, now)]
 
 
-def _is_firm(promise: Booking, now: float) -> bool:
-    return promise.start - now < _FIRM_SECONDS or promise.job.request.reserve
+def _firm(snapshot: Snapshot, promises: Sequence[Booking], now: float) -> dict[str, tuple[float, Job]]:
+    """Each with its rank among the appointments. A promise passes no earlier one, so those before it are firm too."""
+    rank = NEVER
+    ranks: list[tuple[str, float]] = []
+    for job, start, _, _ in reversed(promises):
+        if start - now < _FIRM_SECONDS or job.request.reserve or ranks:
+            rank = min(rank, ready_at(job) + _PATIENCE_SECONDS)
+            ranks.append((job.id, rank))
+    ids = dict(reversed(ranks))
+    jobs = {job.id: job for job in snapshot.waiting if job.id in ids and job.request.begin_at <= now} if ids else {}
+    return {job_id: (rank, jobs[job_id]) for job_id, rank in ids.items() if job_id in jobs}
 
 
 class _Pass:
@@ -118,6 +128,8 @@ class _Pass:
         self._asked_for = 0  # reservations of -R y jobs
         self._after_closures = 0
         self._has_first_in_line = False
+        self._lined_nodes: set[str] = set()  # of the queues whose first in line has a reservation
+        self._lined_queues: set[str] = set()  # those with no other nodes
         self._promised = {booking.job.id: booking for booking in snapshot.promised}
         self._searches = 0
         rule = snapshot.cluster.rules.preemption
@@ -203,7 +215,7 @@ class _Pass:
             return f"waits for {quota.label}"
         vacancy = timeline.vacancy(job, end)
         too_few = request.processors > vacancy.unused and not request.shared
-        if too_few and self._has_first_in_line and not request.reserve and not self._preemptor_for(job):
+        if too_few and not self._heads_a_line(job) and not request.reserve and not self._preemptor_for(job):
             return self._shortage(job, too_few)
         timeline.work += _WORK_PER_DEMAND
         demand = timeline.demand(job)
@@ -213,7 +225,7 @@ class _Pass:
         if preemptor and (outcome := self._preempt(preemptor, job, demand, quotas)) is not None:
             return outcome
         reason = self._shortage(job, too_few)
-        if not self._has_first_in_line or self._may_ask(job):
+        if self._heads_a_line(job) or self._may_ask(job):
             return reason if self._reserve(job, demand, quotas) else FOR_NODES_UP
         return reason
 
@@ -222,6 +234,17 @@ class _Pass:
         self._timeline.book(booking, quotas)
         self._starts.append(booking)
         return ""
+
+    def _heads_a_line(self, job: Job) -> bool:
+        """A reservation on one queue's nodes does nothing to keep backfilled jobs from starving a job on others."""
+        if not self._has_first_in_line:
+            return True
+        if job.request.queue not in self._lined_queues and self._nodes_for(job) <= self._lined_nodes:
+            self._lined_queues.add(job.request.queue)
+        return job.request.queue not in self._lined_queues
+
+    def _nodes_for(self, job: Job) -> Set[str]:
+        return self._cluster.eligible(Where(limits=self._cluster.rules.limits_of(job.owner, job.request))).keys()
 
     def _may_ask(self, job: Job) -> bool:
         return job.request.reserve and self._asked_for < self._policy.max_reservations
@@ -244,6 +267,7 @@ class _Pass:
                 return True
         else:
             self._has_first_in_line = True
+            self._lined_nodes.update(self._nodes_for(job))
         timeline.book(booking, quotas)
         self._reservations[job.id] = booking
         return True
@@ -252,7 +276,7 @@ class _Pass:
         """Jobs that need little of a quota must not starve one that needs much. Nodes are kept for it only at last."""
         timeline, pool = self._timeline, self._timeline.pool(quota.key)
         starving = quota.amount > 1 and self._now - ready_at(job) >= _PATIENCE_SECONDS
-        if self._may_ask(job) or (starving and not self._has_first_in_line):
+        if self._may_ask(job) or (starving and self._heads_a_line(job)):
             self._reserve(job, timeline.demand(job), quotas)
         elif quota.amount > 1 and not pool.is_reserved:
             seconds = self._cluster.seconds_for(job)

@@ -6,7 +6,7 @@ over as many bounded passes as that takes.
 
 import heapq
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from raccoon.model.job import Job
 from raccoon.model.rules import Order
@@ -14,7 +14,7 @@ from raccoon.model.states import ACTIVE, FINAL, State
 from raccoon.sched.backlog import Backlog, Cohort, first_jobs
 from raccoon.sched.cluster import Cluster
 from raccoon.sched.order import Balanced, fifo
-from raccoon.sched.planner import FOR_DISPLACED, MAX_STARTS, Decisions, Policy, Snapshot, has_appointment, plan
+from raccoon.sched.planner import FOR_DISPLACED, MAX_STARTS, Decisions, Policy, Snapshot, plan
 from raccoon.sched.profile import NEVER
 from raccoon.sched.timeline import Booking
 
@@ -38,6 +38,8 @@ class Scheduler:
         self._closure_ends_at = NEVER
         for job in waiting:
             self.update(job)
+        # Who had an appointment is not stored, so after a restart the oldest are taken to have had one.
+        self._appointed = {job.id for job in self.reserving() if job.request.begin_at > job.submitted_at}
 
     def configure(self, cluster: Cluster, policy: Policy) -> None:
         """The nodes, the rules or the settings have changed."""
@@ -93,8 +95,17 @@ class Scheduler:
         cohorts = self._next_cohorts(now)
         waiting, followed = first_jobs(cohorts, DEPTH, MAX_STARTS)
         decisions = plan(self._snapshot(waiting, followed, has_freed), now)
-        self._remember(decisions, followed)
+        self._remember(decisions, followed, now)
         return decisions
+
+    def reserving(self) -> list[Job]:
+        """The oldest queued -R y jobs, up to as many as may hold a reservation."""
+        most = self.policy.max_reservations
+        jobs = (job for cohort in self._booking() for job in itertools.islice(cohort.jobs, most))
+        return heapq.nsmallest(most, jobs, key=lambda job: (job.number, job.task))
+
+    def _booking(self) -> Iterator[Cohort]:
+        return (cohort for cohort in self.backlog.reserving if self.cluster.rules.may_book(cohort.jobs[0]))
 
     def snapshot(self, now: float, depth: int) -> Snapshot:
         """The best jobs, and as many others as make up `depth`, for a look ahead that decides nothing."""
@@ -103,9 +114,8 @@ class Scheduler:
         return self._snapshot(waiting, set(), True)
 
     def _snapshot(self, waiting: list[Job], followed: set[str], has_freed: bool) -> Snapshot:
-        return Snapshot(
-            self.cluster, waiting, self.policy, self.order, self.promised, self._displacing, followed, has_freed
-        )
+        past = self.promised, self._displacing, followed, has_freed, self._appointed
+        return Snapshot(self.cluster, waiting, self.policy, self.order, *past)
 
     def _decide_by_oldest(self, now: float) -> Decisions | None:
         """In strict arrival order no job passes the first in line, so a sweep is over once that is among the oldest."""
@@ -116,12 +126,13 @@ class Scheduler:
         *oldest, beyond = sorted(cohorts, key=lambda cohort: cohort.jobs[0].number)[: _FRONT + 1]
         jobs, followed = first_jobs(self._with_front(one for one in oldest if one.begin_at <= now), DEPTH, MAX_STARTS)
         bound, promised = beyond.jobs[0].number, {booking.job.id for booking in self.promised}
-        jobs = [job for job in jobs if job.number < bound or job.id in promised or has_appointment(job)]
+        known = promised | self._appointed
+        jobs = [job for job in jobs if job.number < bound or job.id in known or job.request.begin_at > now]
         decisions = plan(self._snapshot(jobs, followed, True), now)
         if not decisions.has_first_in_line:
             return None
         self._new, self._unjudged = {}, []
-        self._remember(decisions, followed)
+        self._remember(decisions, followed, now)
         self._needs_sweep = False
         return decisions
 
@@ -135,11 +146,15 @@ class Scheduler:
         return self._with_front(cohort for cohort in queue[:DEPTH] if cohort.begin_at <= now)
 
     def _with_front(self, others: Iterable[Cohort]) -> list[Cohort]:
-        reserving = itertools.islice(self.backlog.reserving, self.policy.max_reservations)
+        reserving = itertools.islice(self._booking(), self.policy.max_reservations)
         return [cohort for cohort in dict.fromkeys((*reserving, *self._front, *others)) if cohort.jobs]
 
-    def _remember(self, decisions: Decisions, followed: set[str]) -> None:
+    def _remember(self, decisions: Decisions, followed: set[str], now: float) -> None:
         cohort_of = self.backlog.cohort_of
+        if self.backlog.reserving or self._appointed:
+            # Only an appointment puts a job in the order before its time.
+            early = {job.id for job in decisions.order if job.request.begin_at > now}
+            self._appointed = early | {job_id for job_id in self._appointed if job_id in cohort_of}
         for job_id, reason in decisions.reasons.items():
             cohort_of[job_id].reason = reason
         unreached = [cohort_of[job.id] for job in decisions.order[decisions.reached :]]

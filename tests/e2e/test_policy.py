@@ -288,3 +288,22 @@ def test_groups_get_their_access_and_an_administrators_reason_reaches_the_user(s
         run("ops", "cmalter", job, action, "--reason", reason)
         assert reason in run("ann", "cmstat", job).stdout
         until(lambda: mailbox.exists() and reason in mailbox.read_text(), "the mail")  # noqa: B023
+
+
+def test_shared_with_exclusive_is_refused_together_with_the_other_faults(under):
+    site = under("{}")
+    refusal = site.run("cmsubmit", "-l", "nodes=1#shared#excl", "-t", "5", "-c", "nope", "true", status=1).stderr
+    assert "contradict" in refusal and "no queue 'nope'" in refusal
+    assert "contradict" in site.run("raccoon", "nodespec", "1#shared#excl", status=1).stderr
+
+
+def test_a_reservation_for_a_misspelt_project_is_refused(under):
+    words = "raccoon", "reserve", "add", "n0", "--for", "1h", "--projects", "ocaen"
+    assert "did you mean 'ocean'?" in under(ALLOCATED % "false").run(*words, status=1).stderr
+
+
+def test_why_says_who_held_a_job(under):
+    site = under("{}")
+    job = site.shell("true", "-a", "+1h")
+    site.run("cmalter", job, "--hold", "--reason", "wrong input")
+    assert site.run("cmstat", "--why", job).stdout == f"job {job} is held by {ME}: wrong input\n"

@@ -60,6 +60,10 @@ def test_why_names_the_nodes_that_are_down(bench):
     assert why(bench, 8).startswith("waits for nodes that are out of service: n3 (down: no answer); no start can be")
 
 
+def test_why_blames_no_licence_for_a_wait_that_its_release_would_not_end(bench):
+    assert why(bench, "n3", **MATLAB).startswith("waits for nodes that are out of service: n3")
+
+
 def test_why_names_the_closure(bench):
     bench.rules.closures.append(lambda now: [Closure(frozenset({"n2"}), NOON + 1800, NOON + HOUR, "reservation r1")])
     assert why(bench, 1) == (

@@ -50,7 +50,6 @@ def test_a_global_modifier_belongs_to_every_group():
         ("2:", "4", "starts with a letter"),
         ("2:", "shared", "write #shared"),
         ("2#big", "+1", "after the last group"),
-        ("2#shared#", "excl", "contradict"),
         ("1:gpus=1:", "prohibited", "prohibited"),
         ("n1+" * 40, "*", "not allowed"),
     ],
@@ -104,6 +103,21 @@ def test_a_request_that_no_nodes_could_meet_is_refused_with_the_cause(size, fiel
     machine = nodes(3, 2, fast=(0,), memory_bytes=4 * GB, arch="x86_64")
     (fault,) = Feasibility(machine).faults(make_job(1, size, **fields).request, ())
     assert cause in fault
+
+
+def test_contradictions_and_unknown_words_are_reported_together():
+    request = make_job(1, "2:fsat#shared#excl").request._replace(processors=3)
+    both, size, word = Feasibility(nodes(3, 2, fast=(0,))).faults(request, ())
+    message, shown, pointer = both.split("\n")
+    assert "contradict" in message and shown[pointer.index("^") :] == "excl"
+    assert "its nodes give 2" in size and "did you mean 'fast'?" in word
+
+
+def test_a_node_outside_the_queue_is_refused_by_its_name():
+    limit = NodeLimit(frozenset({"n0"}), "of queue q")
+    assert Feasibility(nodes(3, 2)).faults(make_job(1, "n2").request, (limit,)) == [
+        "the job asks for node n2, but may use only nodes of queue q; ask for another"
+    ]
 
 
 def test_a_refusal_names_the_rule_that_limits_the_nodes():

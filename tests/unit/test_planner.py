@@ -1,10 +1,12 @@
 import pytest
 
 from raccoon.model.node import NodeState
-from raccoon.model.rules import Closure, NodeLimit, Quota
+from raccoon.model.rules import Closure, NodeLimit, Quota, StartRules
 from raccoon.model.states import State
 from raccoon.sched import scheduler
 from raccoon.sched.cluster import Cluster
+from raccoon.sched.planner import Policy
+from raccoon.sched.scheduler import Scheduler
 from tests.planning import GB, Bench, licences, make_job, nodes
 
 HOUR, DAY = 3600, 86400
@@ -296,3 +298,42 @@ def test_a_drained_node_lets_its_suspended_job_go_on_but_takes_no_new_one():
     bench.scheduler.configure(Cluster(drained, bench.rules, active), bench.scheduler.policy)
     bench.simulation.run([])
     assert (bench.times(standby, State.RUNNING), bench.start(new)) == ([0, 110], None)
+
+
+@pytest.mark.parametrize("order", ["fifo", "balanced"])
+def test_asking_for_a_reservation_wins_no_place_in_the_order(order):
+    bench = Bench(nodes(1, 2), order=order)
+    bench.add(1, DAY)
+    wide = bench.add(2, DAY, at=1)
+    for index in range(20):
+        bench.add(1, DAY, at=2 + index, reserve=True, user="ben")
+    assert bench.run().start(wide) == DAY
+
+
+def test_jobs_that_held_no_reservation_at_their_start_time_take_their_turn():
+    bench = Bench(nodes(1, 1), max_reservations=2)
+    bench.rules.order = lambda jobs, now: sorted(jobs, key=lambda job: (job.owner.user, job.number))
+    for _ in range(50):
+        bench.add(1, begin_at=10, reserve=True, user="ben")
+    other = bench.add(1, at=20, user="ann")
+    assert bench.run().start(other) == 210
+
+
+def test_a_late_reservation_keeps_its_place_across_a_restart():
+    ordinary, booked = make_job(1, 1), make_job(2, 1, begin_at=10, reserve=True)
+    scheduler = Scheduler(Cluster(nodes(1, 1), StartRules()), Policy("fifo"), [ordinary, booked])
+    assert [start.job for start in scheduler.decide(20).starts] == [booked]
+
+
+def test_a_busy_queue_on_other_nodes_does_not_starve_a_wide_job():
+    bench = Bench(nodes(2, 2))
+    limits = {queue: NodeLimit(frozenset({node}), queue) for queue, node in (("debug", "n0"), ("regular", "n1"))}
+    bench.rules.node_limits.append(lambda owner, request: limits[request.queue])
+    bench.rules.order = lambda jobs, now: sorted(jobs, key=lambda job: (job.request.queue, job.number))
+    for _ in range(30):
+        bench.add(2, queue="debug")
+    bench.add(1, queue="regular")
+    wide = bench.add(2, at=1, queue="regular")
+    for _ in range(30):
+        bench.add(1, at=50, queue="regular")
+    assert bench.run().start(wide) == 100

@@ -201,6 +201,29 @@ def test_a_project_that_crosses_a_threshold_drops_behind_and_later_recovers():
     assert hours[11] == 30 * 24 + 1
 
 
+@pytest.mark.parametrize(("user", "start"), [("ben", 10), ("gil", 1000)])
+def test_a_cut_off_project_cannot_book_its_way_past_other_work(user, start):
+    site = Centre(ALLOCATED, processors=1)
+    ordinary = [site.job("ann", wall_seconds=100) for _ in range(10)]
+    booked = site.job(user, wall_seconds=100, begin_at=EPOCH + 10, reserve=True)
+    assert site.simulate((job, 100) for job in (*ordinary, booked))[booked.id].started_at == EPOCH + start
+    notices = site.admit(user, begin_at=EPOCH + 10, reserve=True).notices
+    assert any("nothing is reserved" in notice for notice in notices) == (user == "gil")
+
+
+@pytest.mark.parametrize("settings", ["queues: {q: {max_processors: 4}}", "per_user: {max_running_processors: 4}"])
+def test_whole_nodes_count_against_limits_on_processors(settings):
+    site = Centre(settings, processors=8)
+    (fault,) = site.admit("ann", nodespec=parse_nodespec("1#excl")).faults
+    assert "at most 4 processors" in fault and "whole nodes, with 8" in fault
+
+
+def test_whole_nodes_count_against_a_running_cap():
+    site = Centre("per_user: {max_running_processors: 8}", processors=4)
+    site.nodes |= {f"n{number}": site.nodes["n0"]._replace(name=f"n{number}", number=number) for number in (1, 2, 3)}
+    assert started_at_once(site, [site.job("ann", nodespec=parse_nodespec("1#excl")) for _ in range(4)]) == 2
+
+
 def test_suspended_time_is_free_and_whole_nodes_are_charged_in_full():
     site = Centre(ALLOCATED, processors=8)
     job = site.start(site.job("ben", nodespec=parse_nodespec("1#excl")))

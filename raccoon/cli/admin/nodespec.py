@@ -8,7 +8,7 @@ from raccoon.cli.command import Parser, print_json, say
 from raccoon.cli.table import print_table
 from raccoon.client.connection import Connection
 from raccoon.model.errors import RaccoonError
-from raccoon.model.nodespec import NodeSpec, parse_nodespec
+from raccoon.model.nodespec import NodeSpec, contradiction, parse_nodespec
 from raccoon.model.text import counted
 
 
@@ -27,6 +27,8 @@ def build_parser() -> Parser:
 
 def execute(options: argparse.Namespace) -> int:
     spec = parse_nodespec(options.spec.strip().removeprefix("nodes="))
+    if fault := contradiction(spec):
+        raise fault
     if options.json:
         print_json({"request": _as_json(spec)})
     elif options.xml:

@@ -1,7 +1,5 @@
 """The checks that every start and resumption passes, whichever scheduler asks. Belongs to the wiki thread."""
 
-import heapq
-import itertools
 import time
 from collections.abc import Callable, Sequence
 
@@ -87,9 +85,7 @@ class Gate:
 
     def reserving(self) -> list[Job]:
         """The oldest queued -R y jobs, up to as many as may hold a reservation."""
-        most = self._core.settings.max_reservations
-        jobs = (job for cohort in self.scheduler.backlog.reserving for job in itertools.islice(cohort.jobs, most))
-        return heapq.nsmallest(most, jobs, key=lambda job: (job.number, job.task))
+        return self.scheduler.reserving()
 
     def timeline(self) -> Timeline:
         """A scratch copy of the cluster from now on. It is good until the next change to any job."""

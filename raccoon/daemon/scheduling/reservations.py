@@ -93,6 +93,10 @@ class Reservations:
         nodes = tuple(known) if terms.nodes == ("all",) else terms.nodes
         if (unknown := next((node for node in nodes if node not in known), None)) is not None:
             raise RaccoonError(f"there is no node {unknown!r}{suggestion(unknown, known) or '; see `raccoon nodes`'}")
+        projects = self._core.settings.projects
+        if projects and (unknown := next((one for one in terms.projects if one not in projects), None)) is not None:
+            hint = suggestion(unknown, projects) or "; `raccoon allocations` lists them"
+            raise RaccoonError(f"there is no project {unknown!r}{hint}")
         if terms.every and terms.seconds >= PERIOD_DAYS[terms.every] * 86400:
             raise RaccoonError(f"a reservation that recurs every {terms.every} must be shorter than one")
         timing = terms.start, terms.seconds, terms.every or "", terms.until

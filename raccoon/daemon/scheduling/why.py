@@ -57,6 +57,8 @@ def _own_cause(job: Job) -> str:
 
 def _explain(core: Core, gate: Gate, job: Job) -> Explanation:
     if job.state is State.HELD:
+        if job.reason.startswith("held by"):
+            return Explanation(f"is {job.reason}")
         return Explanation(f"is held: {job.reason}" if job.reason else "is held; `cmalter --release` lets it go")
     if job.state is not State.QUEUED:
         state = f"has ended as {job.state}" if job.state in FINAL else f"is {job.state}"

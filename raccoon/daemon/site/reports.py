@@ -14,7 +14,7 @@ from raccoon.daemon.methods import Caller
 from raccoon.daemon.scheduling.gate import Gate
 from raccoon.model.job import Job
 from raccoon.policy.allocations import CUT_OFF
-from raccoon.sched.planner import has_appointment, in_order
+from raccoon.sched.planner import appointments, in_order
 
 MAX_LISTED = 100_000
 
@@ -35,11 +35,13 @@ def _batchview(core: Core, gate: Gate, limit: int) -> str:
     policy, now = core.policy, time.time()
     reason = functools.cache(functools.partial(policy.reason, now=now))
 
+    appointed = {job.id for job in appointments(gate.scheduler.snapshot(now, 0), now)}
+
     def describe(job: Job) -> dict[str, Any]:
         request, place = job.request, policy.place_of(job)
         facility, *groups = policy.site.project(request.project).facility or (None,)
         standing = policy.standings.get(request.project)
-        why = "it has a reservation for its start time" if has_appointment(job) else reason(place)
+        why = "it has a reservation for its start time" if job.id in appointed else reason(place)
         return {
             "id": job.id,
             "name": request.name,
