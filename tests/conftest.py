@@ -32,9 +32,7 @@ def cluster(_standing_site, tmp_path):
     """A running instance of n0 and n1, two processors each. Tests share it, so they must not restart or change it."""
     _standing_site.work = tmp_path
     yield _standing_site
-    if live := [job["id"] for job in _standing_site.client.jobs()]:
-        _standing_site.run("cmcancel", *live, status=None)
-        _standing_site.client.wait(live, 60)
+    _standing_site.cancel_everything()
 
 
 @pytest.fixture

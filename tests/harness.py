@@ -135,6 +135,11 @@ class Site:
         path = self.work / name
         return until(lambda: path.exists() and path.read_text().endswith("\n") and path.read_text(), name).strip()
 
+    def cancel_everything(self):
+        if live := [job["id"] for job in self.client.jobs()]:
+            self.run("cmcancel", *live, status=None)
+            self.client.wait(live, DEADLINE_SECONDS)
+
     def log(self):
         return "".join(path.read_text(errors="replace") for path in sorted(self.home.glob("logs/*.log")))
 

@@ -7,7 +7,7 @@ import re
 from raccoon.model.job import NO_TASK, Job
 from raccoon.model.text import from_bytes, to_bytes
 
-_PLACEHOLDER = re.compile(r"%([%jAaxuN])")
+_PLACEHOLDER = re.compile(r"%([0-9]?[Aa]|[%jxuN])")
 # Leaves room for the id within a file name's 255 bytes.
 _NAME_BYTES = 200
 
@@ -30,7 +30,11 @@ def _path(job: Job, pattern: str, letter: str) -> str:
     path = _fill(job, pattern, name) if "%" in pattern else pattern
     if not path or path.endswith("/"):
         path += f"{name}.{letter}{job.id}"
-    elif job.task != NO_TASK and not {"j", "a"} & set(_PLACEHOLDER.findall(pattern)) and not path.startswith("/dev/"):
+    elif (
+        job.task != NO_TASK
+        and not {"j", "a"} & {word[-1] for word in _PLACEHOLDER.findall(pattern)}
+        and not path.startswith("/dev/")
+    ):
         # Otherwise the tasks of an array would overwrite each other.
         path += f"_{job.task}"
     return os.path.join(job.request.output_folder or job.request.workdir, path)
@@ -51,4 +55,4 @@ def _fill(job: Job, pattern: str, name: str) -> str:
         "u": job.owner.user,
         "N": job.shares[0].node if job.shares else "%N",
     }
-    return _PLACEHOLDER.sub(lambda match: values[match[1]], pattern)
+    return _PLACEHOLDER.sub(lambda match: values[match[1][-1]].zfill(int(match[1][:-1] or 0)), pattern)

@@ -106,6 +106,8 @@ def _pattern(step: Step, key: str, is_array: bool, setting: Setting) -> str:
         token = match[0]
         word = token.lower() if dialect == "loadleveler" else re.sub("[{}]|(?<=%)[0-9]+", "", token)
         if dialect == "slurm" and word != token:
+            if len(token) == 3 and meanings.get(word) in ("%a", "%A"):
+                return token[:2] + meanings[word][1]
             step.reading.warn(f"the number in {token} is not padded with zeros here", line)
         if word in meanings:
             return meanings[word]

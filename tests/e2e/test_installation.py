@@ -51,6 +51,7 @@ def test_an_installed_raccoon_runs_the_main_job(site, environment, source, reque
     )
     job_id = site.up().submit("-p", "1", "-t", "10", "bpsh", "echo", "hello")
     assert site.output(job_id) == "hello\n"
+    assert "pbs_jobfile" in site.run("raccoon", "acct", "--schema").stdout
 
 
 def test_the_quickstart_shows_output_queue_and_metrics_and_can_be_repeated(site):

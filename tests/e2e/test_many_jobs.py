@@ -20,6 +20,11 @@ def test_each_task_of_an_array_has_its_index_and_its_own_output(cluster):
     assert outputs == {f"out_{index}": f"{array}_{index} {index}\n" for index in (1, 3, 5, 10)}
 
 
+def test_an_index_in_an_output_name_can_be_padded(cluster):
+    cluster.shell("true", "--array", "7,1234", "-o", "out-%3a", "-j", "oe", "--wait")
+    assert sorted(os.listdir(cluster.work)) == ["out-007", "out-1234"]
+
+
 def test_an_array_keeps_to_its_cap_and_takes_one_line(cluster):
     array = cluster.shell(UNTIL_TOLD, "--array", "1-6%2")
     until(lambda: states(cluster, array).count("running") == 2, "two tasks")

@@ -186,3 +186,9 @@ def test_a_plain_submission_does_not_load_the_readers(cluster):
 def test_a_job_whose_id_cannot_be_written_is_named_in_the_error(cluster):
     said = cluster.run("sh", "-c", "cmsubmit -p1 -t5 echo ran >/dev/full", status=1).stderr
     assert cluster.output(re.search(r"job (\d+) was submitted", said)[1]) == "ran\n"
+
+
+def test_slurms_padded_index_names_the_output(cluster):
+    (cluster.work / "pad.sh").write_text("#!/bin/sh\n#SBATCH -n 1 -t 1 --array=7 -o out-%3a\ntrue\n")
+    assert cluster.run("cmsubmit", "--wait", "pad.sh").stderr == ""
+    assert (cluster.work / "out-007").exists()
