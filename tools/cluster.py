@@ -40,10 +40,10 @@ def lacks():
     missing = [program for program in PROGRAMS if not shutil.which(program, path=PATH)]
     if missing or os.geteuid() != 0:
         return ", ".join(missing) or "root"
-    allowed = (
-        subprocess.run(["unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "true"]).returncode == 0
-    )
-    return None if allowed else "the right to make namespaces"
+    if subprocess.run(["unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "true"]).returncode:
+        return "the right to make namespaces"
+    as_another = ["setpriv", f"--reuid={IDS['ann']}", sys.executable, "-Ic", "import raccoon"]
+    return "a Python that other users can read" if subprocess.run(as_another, capture_output=True).returncode else None
 
 
 def _wait(condition, what):

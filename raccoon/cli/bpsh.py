@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Sequence
+from typing import NoReturn
 
 from raccoon import __version__
 from raccoon.cli import node_lists
@@ -71,7 +72,7 @@ def _starts_with_nodes(words: Sequence[str], job: Allocation | None) -> bool:
     return False
 
 
-def execute(words: list[str]) -> int:
+def execute(words: list[str]) -> NoReturn:
     parser = build_parser()
     flags = _take_options(words)
     options = parser.read(flags)
@@ -105,7 +106,7 @@ def execute(words: list[str]) -> int:
     status = run_on(allocation, places, launch, layout, reads_input=not options.no_input and files[0] is None)
     if options.timed:
         say(f"took {time.monotonic() - started:.3f} s")
-    return exit_as(status)
+    exit_as(status)
 
 
 def main() -> None:

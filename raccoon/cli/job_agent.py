@@ -10,6 +10,7 @@ import sys
 import termios
 import tty
 from collections.abc import Iterator
+from typing import NoReturn
 
 from raccoon.cli import node_lists
 from raccoon.cli.command import run
@@ -52,12 +53,12 @@ def _passing_terminal(launch: Launch) -> Iterator[Launch]:
             termios.tcsetattr(0, termios.TCSADRAIN, modes)
 
 
-def _execute() -> int:
+def _execute() -> NoReturn:
     role, *words = sys.argv[1:]
     job = node_lists.own_allocation()
     if job is None or len(words) < 2:
         raise RaccoonError("this runs a command on a job's node, and needs the job's RACCOON_NODEFILE")
-    return exit_as((_rsh if role == "rsh" else _on_node)(job, words))
+    exit_as((_rsh if role == "rsh" else _on_node)(job, words))
 
 
 if __name__ == "__main__":

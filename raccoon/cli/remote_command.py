@@ -3,7 +3,9 @@
 import os
 import resource
 import signal
+import sys
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from raccoon.cli import node_lists
 from raccoon.client.submission import current_folder, exact, own_environment
@@ -74,12 +76,14 @@ def _for_place(launch: Launch, allocation: Allocation, place: Place, rank: int) 
     return launch._replace(environment=launch.environment | variables, lease=allocation.lease, node=node)
 
 
-def exit_as(status: int) -> int:
+def exit_as(status: int) -> NoReturn:
     """Die of the signal that killed the program, so that the caller sees just what it would have."""
+    sys.stdout.flush()
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
         signal.raise_signal(-status)
-    return status
+    # Python's own tidying would add a tenth to a short command's time.
+    os._exit(status)

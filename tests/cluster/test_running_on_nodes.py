@@ -243,3 +243,16 @@ def test_check_passes_the_cluster_and_names_what_a_node_lacks(lab, ann):
     assert "n1: the node daemon is not running" in said
     assert f"n1: these folders are not shared with the master, so jobs will not find them: {lab.folder}/ben" in said
     assert "n2: cannot log in over SSH" in said
+
+
+def test_check_names_another_version_a_wrong_clock_and_a_missing_installation(lab):
+    older = r"""s/"version": "[^"]*"/"version": "0.0"/; s/"time": [0-9.]*/"time": 0/"""
+    python = lab.script("python", f"""test $(hostname) != n2 && {sys.executable} "$@" | sed '{older}'""")
+    lab.configure(f"{lab.settings}node_python: {python}\n")
+    try:
+        report = lab.login("root").run("raccoon", "check", status=1)
+    finally:
+        lab.configure(lab.settings)
+    assert "n[0-1]: Raccoon 0.0 is installed" in report.stderr
+    assert f"n2: Raccoon is not installed for {python}" in report.stderr
+    assert "seconds behind the master's" in report.stdout

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ClusterShell.Event import EventHandler
@@ -27,6 +28,7 @@ from raccoon.rpc import ssh
 Finding = tuple[str, str]
 
 _PROBE_SECONDS = 30
+_PORTS_AT_ONCE = 64
 _MOST_USERS = 200
 _SKEW_SECONDS = 2
 _SSH_FAILED = 255
@@ -99,6 +101,9 @@ class _Survey:
             stdin=False,
             tree=False,
         )
+        answered = list(self._answers.facts)
+        with ThreadPoolExecutor(_PORTS_AT_ONCE) as pool:
+            self._has_metrics = dict(zip(answered, pool.map(self._serves_metrics, answered), strict=True))
 
     def _hooks(self, entry: NodeRange) -> list[str]:
         hooks = entry.hooks or self._settings.hooks
@@ -115,7 +120,7 @@ class _Survey:
             yield "error", "the node daemon is not running; `systemctl start raccoon-node` starts it"
         elif facts["daemon"] != facts["version"]:
             yield "warning", f"the node daemon is still version {facts['daemon']}; restart it, which harms no job"
-        elif not self._serves_metrics(name):
+        elif not self._has_metrics[name]:
             yield "error", f"port {self._settings.node_port} cannot be reached from the master; open it to the master"
         if users := [user for user, uid in self._uids.items() if facts["uids"].get(user) != uid]:
             yield "error", f"these users are missing or have another uid than on the master: {_some(users)}"

@@ -75,8 +75,8 @@ class Restrictions:
 
 def _allows(allow: Allow, owner: Owner, request: JobRequest, is_special: bool) -> bool:
     def is_program(pattern: str) -> bool:
-        path = os.path.normpath(os.path.join(request.workdir, request.program)) if "/" in request.program else ""
-        return fnmatch.fnmatchcase(path if "/" in pattern else os.path.basename(request.program), pattern)
+        spelling = os.path.normpath if "/" in pattern else os.path.basename
+        return fnmatch.fnmatchcase(spelling(request.program), pattern)
 
     return (
         (not allow.queues or is_special or request.queue in allow.queues)
