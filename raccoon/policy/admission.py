@@ -82,7 +82,8 @@ def _fewer(request: JobRequest, processors: int) -> str:
 def _queue_faults(site: Site, owner: Owner, request: JobRequest, processors: int) -> Iterator[str]:
     name = request.queue
     if (queue := site.queues.get(name)) is None:
-        yield f"there is no queue {name!r} (queues: {', '.join(site.queues)}){suggestion(name, site.queues)}"
+        hint = suggestion(name, site.queues) or "; choose one with -c"
+        yield f"there is no queue {name!r} (queues: {', '.join(site.queues)}){hint}"
         return
     if not _is_open_to(queue, owner):
         others = _some(key for key, other in site.queues.items() if _is_open_to(other, owner))

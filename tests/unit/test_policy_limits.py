@@ -54,6 +54,12 @@ def test_every_fault_is_reported_at_once_with_what_to_change():
     )
 
 
+def test_an_unknown_queue_with_no_near_match_still_says_what_to_try():
+    assert Centre("queues: {batch: {}}").admit("ann", queue="normal").faults == (
+        "there is no queue 'normal' (queues: batch); choose one with -c",
+    )
+
+
 def test_deny_overrules_allow():
     site = Centre('queues: {q: {allow: ["@staff"], deny: [ben]}}')
     assert not site.admit("ann", ["staff"]).faults
