@@ -18,7 +18,6 @@ _MAX_WORK = 60_000
 class Plan(NamedTuple):
     """Frozen, so any thread may read it."""
 
-    made_at: float = 0
     order: tuple[Job, ...] = ()  # the best waiting jobs, best first
     starts: tuple[Booking, ...] = ()  # as expected for the first of them
     reserved: frozenset[str] = frozenset()  # the jobs whose starts no backfilled job may delay
@@ -29,7 +28,7 @@ def forecast(snapshot: Snapshot, now: float) -> Plan:
     timeline, order = Timeline(snapshot.cluster, now), in_order(snapshot, now)
     starts, _ = book_in_turn(timeline, order)
     reserved = frozenset(booking.job.id for booking in snapshot.promised)
-    return Plan(now, tuple(order), tuple(starts), reserved, tuple(c for c in timeline.closures if c.end != NEVER))
+    return Plan(tuple(order), tuple(starts), reserved, tuple(c for c in timeline.closures if c.end != NEVER))
 
 
 def book_in_turn(timeline: Timeline, jobs: Sequence[Job]) -> tuple[list[Booking], bool]:
