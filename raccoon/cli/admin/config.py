@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from raccoon import instance
 from raccoon.cli.admin import units
-from raccoon.cli.command import Parser
+from raccoon.cli.command import Parser, say
 from raccoon.instance import Instance
 from raccoon.model.errors import RaccoonError
 
@@ -38,6 +38,9 @@ def execute(options: argparse.Namespace) -> int:
     chosen = instance.selected() if options.program == "systemd" else instance.selected_even_if_down()
     if options.program == "systemd":
         print(units.node_unit(_command()) if options.node else units.daemon_unit(chosen, _command()), end="")
+        if chosen.kind == "personal" and not options.node:
+            say("this unit is for your personal instance; run `raccoon down` before you start it")
+            say(f"RACCOON_HOME={instance.SYSTEM.home} gives the system's unit")
     else:
         print(_for_maui(chosen) if options.program == "maui" else _for_gmetad(chosen), end="")
     return 0
@@ -55,6 +58,8 @@ def _for_maui(chosen: Instance) -> str:
     from raccoon.daemon.maui.setup import config_text
 
     settings = load_settings(chosen)
+    if settings.scheduler != "maui":
+        say(f"Maui cannot connect until {chosen.settings_file} says `scheduler: maui` and the daemon is restarted")
     return config_text(chosen, settings, _endpoint(chosen, "wiki", settings.wiki.listen))
 
 

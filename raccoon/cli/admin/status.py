@@ -27,6 +27,7 @@ def execute(options: argparse.Namespace) -> int:
         print_json(report)
     else:
         age = format_duration(max(0, time.time() - report["started_at"]))
+        endpoints = report["endpoints"]
         print_fields(
             [
                 ("Cluster", report["cluster"]),
@@ -37,7 +38,9 @@ def execute(options: argparse.Namespace) -> int:
                 ("Scheduler", report["scheduler"]),
                 ("Threads", ", ".join(f"{name} {state}" for name, state in report["threads"].items())),
                 ("Jobs", ", ".join(f"{count:,} {kind}" for kind, count in report["jobs"].items())),
-                *((name.capitalize(), address) for name, address in report["endpoints"].items()),
+                ("Ganglia", endpoints["ganglia"]),
+                ("Wiki", endpoints["wiki"]),
+                ("Status page", endpoints["web"] and f"http://{endpoints['web']}/"),
             ]
         )
     for name, state in report["threads"].items():

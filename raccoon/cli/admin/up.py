@@ -85,6 +85,14 @@ def _announce(chosen: Instance, state: str, report: Mapping[str, Any]) -> None:
     say(f"{state} in {chosen.home} (pid {report['pid']}, scheduler {report['scheduler']})")
     for name, address in report["endpoints"].items():
         if address:
-            say(f"{name} listens on {address}")
-    if chosen.kind == "personal" and os.path.exists(instance.SYSTEM.up_marker):
+            say(f"the status page is at http://{address}/" if name == "web" else f"{name} listens on {address}")
+    if chosen.kind == "personal":
+        _tell_apart_from_the_system()
+
+
+def _tell_apart_from_the_system() -> None:
+    system = instance.SYSTEM
+    if os.path.exists(system.settings_file) or os.path.exists(system.home):
         say("until `raccoon down`, your commands use this instance and not the system's")
+        if os.geteuid() == 0:
+            say(f"it does not read {system.settings_file}; `systemctl start raccoon` starts the one that does")
