@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from raccoon.cli.table import local_time, print_fields
-from raccoon.model.nodespec import parse_nodespec
+from raccoon.model.nodespec import contradiction, parse_nodespec
 from raccoon.model.units import format_duration, format_size
 
 _ALWAYS_PRESENT = (
@@ -23,6 +23,8 @@ def request_json(fields: Mapping[str, Any]) -> dict[str, Any]:
         request["begin"] = {"raw": begin.raw, "resolved": local_time(begin.moment).replace(" ", "T")}
     if "nodespec" in fields:
         spec = parse_nodespec(fields["nodespec"])
+        if fault := contradiction(spec):
+            raise fault
         sizes = {group.ppn for group in spec.groups}
         request["processors"] = fields.get("processors", spec.total_processors)
         request["nodes"] = fields.get("nodes", spec.total_nodes)

@@ -33,7 +33,7 @@ _FIRM_SECONDS = 3600
 _PATIENCE_SECONDS = 24 * 3600
 
 FOR_PROCESSORS = "waits for free processors"
-FOR_RESERVATION = "waits, because it would run into a reservation"
+FOR_RESERVATION = "waits, because it would delay another job or run into a reservation"
 FOR_NODES_UP = "waits for nodes that are down, drained or unavailable"
 FOR_SUITABLE_NODES = "waits for suitable nodes that are neither busy nor reserved"
 FOR_DISPLACED = "waits for the jobs that it displaces to stop"

@@ -1,7 +1,8 @@
 """What lasts from one pass to the next: the backlog, the promises made, and which jobs are yet to be judged.
 
 A submission has only itself judged, with the few best jobs. When anything is freed, a sweep judges every kind of job,
-over as many bounded passes as that takes.
+over as many bounded passes as that takes. A visitor, a job that took what the last sweep could not use, gives back
+nothing that the rest could, so its end has only those judged again that were judged during its stay.
 """
 
 import heapq
@@ -33,6 +34,9 @@ class Scheduler:
         self._new: dict[Cohort, None] = {}
         self._unjudged: list[Cohort] = []
         self._needs_sweep = True
+        self._visitors: set[str] = set()
+        self._met_visitors: dict[Cohort, None] = {}
+        self._visitor_left = False
         self._deferred: list[tuple[float, int, Cohort]] = []
         self._arrivals = itertools.count()
         self._closure_ends_at = NEVER
@@ -63,10 +67,22 @@ class Scheduler:
             self._new[cohort] = None
         if earlier and earlier.state is State.STARTING and job.state is State.RUNNING:
             frees = self.cluster.rules.preemption is not None
+        elif earlier and earlier.state is State.RUNNING and job.state is State.CLEANUP:
+            frees = False
+        elif earlier and job.state in FINAL and job.id in self._visitors:
+            self._see_off(job)
+            return True
         else:
             frees = earlier is not None or (left is not None and job.state is not State.STARTING)
         self._needs_sweep |= frees
         return frees or cohort is not None
+
+    def _see_off(self, visitor: Job) -> None:
+        self._visitors.remove(visitor.id)
+        waiting = {cohort: None for cohort in self._met_visitors if cohort.jobs}
+        self._new |= waiting
+        self._met_visitors = waiting if self._visitors else {}
+        self._visitor_left = True
 
     @property
     def order(self) -> Order:
@@ -94,7 +110,13 @@ class Scheduler:
         has_freed = self._needs_sweep or bool(self._unjudged) or now >= self._closure_ends_at
         cohorts = self._next_cohorts(now)
         waiting, followed = first_jobs(cohorts, DEPTH, MAX_STARTS)
-        decisions = plan(self._snapshot(waiting, followed, has_freed), now)
+        decisions = plan(self._snapshot(waiting, followed, has_freed or self._visitor_left), now)
+        # A job with a promise had kept others from its nodes.
+        if not has_freed and self.cluster.rules.order is None and self.policy.backfill:
+            self._visitors |= {start.job.id for start in decisions.starts} - {one.job.id for one in self.promised}
+        if self._visitors:
+            self._met_visitors |= dict.fromkeys(cohorts)
+        self._visitor_left = False
         self._remember(decisions, followed, now)
         return decisions
 
@@ -141,6 +163,7 @@ class Scheduler:
             self._needs_sweep = True
         if self._needs_sweep and not self._unjudged:
             self._unjudged, self._needs_sweep = list(self.backlog.cohorts.values()), False
+            self._visitors, self._met_visitors = set(), {}
         queue = list(dict.fromkeys((*self._new, *self._unjudged[:DEPTH])))
         self._new, self._unjudged = {}, queue[DEPTH:] + self._unjudged[DEPTH:]
         return self._with_front(cohort for cohort in queue[:DEPTH] if cohort.begin_at <= now)

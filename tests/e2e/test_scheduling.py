@@ -51,7 +51,7 @@ def test_a_short_job_backfills_and_a_long_one_says_whom_it_would_delay(lab):
     assert lab.ended(lab.shell("true", time="1"))["state"] == "completed"
     assert [lab.job(job)["reason"] for job in (wide, long)] == [
         "waits for free processors",
-        "waits, because it would run into a reservation",
+        "waits, because it would delay another job or run into a reservation",
     ]
     assert why(lab, wide).startswith(f"job {wide} waits for 5 more processors; expected at ")
     assert why(lab, wide).endswith(f", when job {first} ends\n")
