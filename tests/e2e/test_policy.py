@@ -58,9 +58,7 @@ def under(_running, tmp_path):
 
     _running.work = tmp_path
     yield reload
-    if live := [job["id"] for job in _running.client.jobs()]:
-        _running.run("cmcancel", *live, status=None)
-        _running.client.wait(live, 60)
+    _running.cancel_everything()
 
 
 @pytest.fixture

@@ -27,10 +27,7 @@ def _lab(tmp_path_factory):
 def lab(_lab, tmp_path):
     _lab.work = tmp_path
     yield _lab
-    live = [job["id"] for job in _lab.client.jobs()]
-    if live:
-        _lab.run("cmcancel", *live, status=None)
-        _lab.client.wait(live, 60)
+    _lab.cancel_everything()
 
 
 def on(site, resources, script=WAIT, *flags):

@@ -7,17 +7,10 @@ import psutil
 import pytest
 
 from tests.harness import process_state, until
-from tests.maui import SETTINGS, Maui
+from tests.maui import SETTINGS
 from tests.sandbox import GROUPS
 
 FOUR_NODES = "nodes: [{names: 'n[0-3]', transport: local, cpus: 2}]\n"
-
-
-@pytest.fixture
-def maui(sandbox):
-    maui = Maui(sandbox.site)
-    yield maui
-    maui.kill()
 
 
 @pytest.fixture

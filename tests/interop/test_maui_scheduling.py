@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from tests.harness import until
-from tests.maui import SETTINGS, Maui
+from tests.maui import SETTINGS
 from tests.sandbox import GROUPS
 
 NODES = """\
@@ -20,13 +20,6 @@ nodes:
 """
 TWO_PROCESSORS = "nodes: [{names: n0, transport: local, cpus: 2}]\n"
 WAIT_FOR_GO = "until [ -e go ]; do sleep 0.1; done"
-
-
-@pytest.fixture
-def maui(sandbox):
-    maui = Maui(sandbox.site)
-    yield maui
-    maui.kill()
 
 
 @pytest.fixture

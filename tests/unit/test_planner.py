@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from raccoon.model.node import NodeState
@@ -337,3 +339,17 @@ def test_a_busy_queue_on_other_nodes_does_not_starve_a_wide_job():
     for _ in range(30):
         bench.add(1, at=50, queue="regular")
     assert bench.run().start(wide) == 100
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_sparing_the_sweep_after_a_visitor_changes_no_start(seed):
+    def starts(always_sweeps):
+        bench, chance = Bench(nodes(3, 4)), random.Random(seed)
+        if always_sweeps:
+            bench.simulation.on_change.append(lambda job, now: bench.scheduler.reconsider())
+        wide = [bench.add(chance.randint(7, 11), 500 + index, at=index) for index in range(40)]
+        small = [bench.add(chance.randint(1, 3), chance.randint(5, 90), at=50 + 20 * index) for index in range(150)]
+        bench.run()
+        return [bench.start(job) for job in wide + small]
+
+    assert starts(always_sweeps=False) == starts(always_sweeps=True)
