@@ -32,6 +32,8 @@ def follow(connection: Connection, job_id: str) -> None:
         (job,) = listing.each_job(connection, {"ids": [job_id]})
     if job["started_at"] is None:
         return
+    if not os.path.exists(job["stdout"]):
+        say(f"cannot find {job['stdout']}; it has been moved or removed, or is out of your reach")
     streams = {job["stderr"]: sys.stderr.buffer, job["stdout"]: sys.stdout.buffer}
     with contextlib.ExitStack() as stack:
         files: dict[str, BinaryIO] = {

@@ -15,7 +15,7 @@ SUBCOMMANDS = {
     "check": "check the settings and the surroundings",
     "reload": "apply changed settings",
     "config": "print the configuration for Maui, gmetad or systemd",
-    "backup": "copy a live instance",
+    "backup": "copy a live instance, or restore a copy",
     "manual": "write man pages and shell completion",
     "serve": "run the daemon in the foreground",
     "node": "run the node daemon",
@@ -55,6 +55,11 @@ def _dispatch() -> int:
     words = parser.read().words
     if not words:
         parser.error(f"name a command: {', '.join(SUBCOMMANDS)}")
+    if words[0] == "help":
+        if len(words) == 1:
+            parser.print_help()
+            return 0
+        words = [words[1], "-h"]
     if words[0] not in SUBCOMMANDS:
         parser.error(f"there is no command {words[0]!r}{suggestion(words[0], SUBCOMMANDS)}")
     return _execute(words[0], words[1:])

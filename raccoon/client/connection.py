@@ -101,6 +101,9 @@ class Connection:
             waited = f" (waited {waited_seconds:.0f} s for it to come back)" if waited_seconds >= 1 else ""
             starter = "`systemctl start raccoon`" if self.instance.kind == "system" else "`raccoon up`"
             message = f"the daemon in {home} is not running{waited}; {starter} restarts it with its jobs"
+        elif self.instance.kind == "system" and os.path.exists(self.instance.settings_file):
+            # `raccoon up` would take this user off the cluster, to an instance of their own.
+            message = f"the system's Raccoon ({home}) is not running; root starts it with `systemctl start raccoon`"
         elif self.instance.kind == "system":
             message = f"Raccoon is not running, neither for you nor for the system ({home}); start it with `raccoon up`"
         else:

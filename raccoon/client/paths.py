@@ -75,5 +75,9 @@ def _program_problems(program: str, workdir: str, search_path: str) -> Iterator[
         return
     candidates = (os.path.join(workdir, folder, program) for folder in search_path.split(os.pathsep))
     if not any(os.path.isfile(path) and os.access(path, os.X_OK) for path in candidates):
-        here = os.path.isfile(os.path.join(workdir, program))
-        yield f"the program {program!r} is not on your PATH" + (f" (try ./{program})" if here else "")
+        advice = ""
+        if os.path.isfile(os.path.join(workdir, program)):
+            advice = f" (try ./{program})"
+        elif " " in program:
+            advice = " (leave out the quotes, or put `sh -c` before them)"
+        yield f"the program {program!r} is not on your PATH{advice}"

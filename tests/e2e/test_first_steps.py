@@ -1,5 +1,11 @@
 """What the commands tell someone who is setting Raccoon up, where the next step is easy to get wrong."""
 
+import pytest
+
+from raccoon.client.connection import Connection
+from raccoon.instance import Instance
+from raccoon.model.errors import RaccoonError
+
 
 def test_up_and_status_give_the_status_page_as_a_link(cluster):
     link = f"http://{cluster.client.status()['endpoints']['web']}/"
@@ -29,3 +35,34 @@ def test_config_says_when_maui_could_not_connect(site):
     assert "says `scheduler: maui`" in site.run("raccoon", "config", "maui").stderr
     site.configure("scheduler: maui\n")
     assert site.run("raccoon", "config", "maui").stderr == ""
+
+
+def test_a_stopped_system_instance_is_not_answered_with_raccoon_up(tmp_path):
+    system = Instance("system", tmp_path, tmp_path / "raccoon.yaml")
+    with pytest.raises(RaccoonError, match="`raccoon up`"):
+        Connection(system, retry_seconds=0).call("nodes")
+    system.settings_file.touch()
+    with pytest.raises(RaccoonError, match="root starts it with `systemctl start raccoon`"):
+        Connection(system, retry_seconds=0).call("nodes")
+
+
+def test_check_warns_of_shares_that_the_order_ignores(site):
+    site.configure("facilities: {east: 1, west: 3}\n")
+    assert "do not count under `order: balanced`" in site.run("raccoon", "check").stdout
+    site.configure("facilities: {east: 1, west: 3}\norder: bps\n")
+    assert "do not count" not in site.run("raccoon", "check").stdout
+
+
+def test_follow_says_that_the_output_file_is_gone(cluster):
+    job_id = cluster.shell("echo hello", "--wait", "-o", "out")
+    (cluster.work / "out").unlink()
+    assert f"cannot find {cluster.work / 'out'}" in cluster.run("cmstat", "--follow", job_id).stderr
+
+
+def test_a_command_line_in_quotes_is_pointed_to_a_shell(cluster):
+    assert "`sh -c`" in cluster.run("cmsubmit", "-p1", "-t1", "echo hi > x", status=1).stderr
+
+
+@pytest.mark.parametrize("about", [(), ("up",)])
+def test_help_is_a_way_to_say_dash_h(site, about):
+    assert site.run("raccoon", "help", *about).stdout == site.run("raccoon", *about, "-h").stdout

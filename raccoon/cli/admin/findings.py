@@ -46,6 +46,11 @@ def examine(instance: Instance) -> Iterator[Finding]:
     yield from _settings_file(instance, settings)
     yield from _ports(settings, report["endpoints"] if report else {})
     yield from _accounts(settings)
+    if settings.facilities and settings.order not in ("bps", "fairshare"):
+        yield (
+            "warning",
+            f"the shares in `facilities` do not count under `order: {settings.order}`; set bps or fairshare",
+        )
     yield from _filter(settings.filter.program)
     yield from _wrappers(settings)
     yield _mailer(settings.mail)
