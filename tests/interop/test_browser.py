@@ -66,8 +66,10 @@ def test_the_page_works_by_keyboard_and_says_when_the_daemon_is_gone(browser, si
     ActionChains(browser).send_keys(Keys.ENTER).perform()
     shows(browser, "n2", "h1")
 
+    browser.execute_cdp_cmd("Emulation.setTimezoneOverride", {"timezoneId": "Asia/Tokyo"})
     site.kill_daemon()
     shows(browser, "cannot be reached", "#offline")
+    assert "GMT+9" in text(browser, "#offline")
     site.up()
     until(lambda: browser.execute_script("return document.getElementById('offline').hidden"), "the page to recover")
     browser.get("about:blank")

@@ -26,7 +26,9 @@ function replace(part, fresh) {
 }
 
 function warn(cause) {
-  const text = cause && `${cause} This page shows the cluster as it was at ${updatedAt.toLocaleString()}.`;
+  // Every other time on the page is the master's, so this one names its zone.
+  const when = updatedAt.toLocaleString(undefined, { timeZoneName: "short" });
+  const text = cause && `${cause} This page shows the cluster as it was at ${when}.`;
   if (offline.textContent !== text) offline.textContent = text;
   offline.hidden = !cause;
   document.body.classList.toggle("stale", Boolean(cause));
