@@ -12,12 +12,12 @@ cluster: lab
 scheduler: builtin
 
 # Users, and groups as "@name", who may change any job or node. Root always may.
-administrators: ["@adm"]
+# administrators: ["@clusteradmins"]
 
 # The nodes that get jobs. Left out: this machine alone.
 nodes:
   - names: n[0-3]
-    transport: ssh        # or local, for a share of the master itself
+    transport: local      # shares of the master itself; ssh for real machines (docs/cluster.md)
     cpus: 2               # left out: as measured
     properties: [fast]    # for cmsubmit -l nodes=2:fast
 
@@ -42,6 +42,10 @@ supermon:
 # Where gmetad polls. `raccoon config gmetad` prints its side.
 ganglia:
   listen: 127.0.0.1:8649
+
+# The status page, and Prometheus's /metrics. Left out: a free port, which `raccoon status` shows.
+web:
+  listen: 127.0.0.1:8680
 
 # Where Maui connects, under `scheduler: maui`. `raccoon config maui` prints its side.
 wiki:

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import socket
 import tomllib
 
 import pytest
@@ -54,7 +55,8 @@ def test_every_link_leads_to_a_file(page):
 
 def test_the_readme_example_runs(site):
     block = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    printed = "".join(site.run(*shlex.split(line, comments=True)).stdout for line in block.splitlines())
+    printed = site.run("sh", "-ec", block).stdout
+    assert printed.startswith(f"{socket.gethostname()}\n")
     assert re.search(r"^1 +bpsh .* completed", printed, re.M)
 
 
