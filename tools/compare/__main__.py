@@ -14,6 +14,7 @@ PARTS = {
     "translate": monitoring.translation_rows,
     "wiki": monitoring.wiki_rows,
     "scale": scale.scale_rows,
+    "array": scale.array_rows,
     "idle": scale.idle_rows,
 }
 

@@ -75,6 +75,14 @@ def scale_rows(folder: Path) -> Iterator[Row]:
         yield Row("Memory with 100,000 queued", "MB", large.daemon.memory_info().rss / 1e6, at_most=400)
 
 
+def array_rows(folder: Path) -> Iterator[Row]:
+    with systems.raccoon(folder / "raccoon", systems.local_nodes(1, 1) + "max_jobs_per_user: 400000") as ours:
+        ours.submit("sleep", "3600", wall_seconds=7200)
+
+        (spent,) = medians(3, ours.timed(*ours.SUBMIT, "--array", "1-100000", "/bin/true"))
+    yield Row("`cmsubmit` of an array of 100,000", "s", spent / 1000, at_most=1)
+
+
 def idle_rows(folder: Path) -> Iterator[Row]:
     with systems.raccoon(folder / "raccoon", "") as ours:
         time.sleep(3)
