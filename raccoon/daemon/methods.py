@@ -41,8 +41,8 @@ class Caller(NamedTuple):
 
 
 class Method:
-    def __init__(self, name: str, function: Callable[..., object], waits: bool) -> None:
-        self.name, self.waits = name, waits
+    def __init__(self, name: str, function: Callable[..., object], waits: bool, brief: bool) -> None:
+        self.name, self.waits, self.brief = name, waits, brief
         self._function = function
         self._parameters = list(inspect.signature(function).parameters.values())[1:]
         hints = typing.get_type_hints(function, include_extras=True)
@@ -72,9 +72,12 @@ class Methods:
     def __init__(self) -> None:
         self._table: dict[str, Method] = {}
 
-    def add(self, name: str, function: Callable[..., object], waits: bool = False) -> None:
-        """`waits` marks a method whose answer may be long in coming, so that its user's other calls go ahead."""
-        self._table[name] = Method(name, function, waits)
+    def add(self, name: str, function: Callable[..., object], waits: bool = False, brief: bool = False) -> None:
+        """`waits` marks a method whose answer may be long in coming, so that its user's other calls go ahead.
+
+        `brief` marks one whose answer is so short that encoding it costs less than handing it back to this thread.
+        """
+        self._table[name] = Method(name, function, waits, brief)
 
     def named(self, name: str) -> Method:
         if name not in self._table:

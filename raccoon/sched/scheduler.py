@@ -61,7 +61,11 @@ class Scheduler:
             self._balanced.learn(job)
         if earlier or job.state in ACTIVE:
             self.cluster.update(job)
-        if (cohort := self.backlog.add(job)) is not None:
+        cohort = self.backlog.add(job)
+        # What keeps its equals waiting keeps it too, unless each may reserve or displace for itself.
+        if cohort and cohort.jobs[0] is not job and not job.request.reserve and self.cluster.rules.preemption is None:
+            cohort = None
+        if cohort is not None:
             if len(cohort.jobs) == 1 and cohort.begin_at:
                 heapq.heappush(self._deferred, (cohort.begin_at, next(self._arrivals), cohort))
             self._new[cohort] = None

@@ -23,14 +23,14 @@ class Dispatcher:
     def __init__(self, core: Core) -> None:
         self._core = core
 
-    def dispatch(self, peer: Peer, body: bytes, answer: Callable[[bytes], None], end_turn: Callable[[], None]) -> None:
-        """Calls `answer` and `end_turn` once each; the second lets the same user's next call in."""
+    def dispatch(self, peer: Peer, body: bytes, tell: Callable[[bytes | None, bool], None]) -> None:
+        """`tell` gets the answer, and whether the same user's next call may now come in: each once."""
         outcome: Future[object] = Future()
-        waits = False
+        waits = brief = False
         try:
             name, parameters = codec.decode_call(body)
             method = self._core.methods.named(name)
-            waits = method.waits
+            waits, brief = method.waits, method.brief
             result = method(self._identify(peer), parameters)
         except Exception as error:
             outcome.set_exception(error)
@@ -41,14 +41,12 @@ class Dispatcher:
                 outcome.set_result(result)
 
         def reply(done: Future[object]) -> None:
-            answer(_encode(done))
-            if not waits:
-                end_turn()
+            tell(_encode(done), not waits)
 
         if waits:
-            end_turn()
-        if outcome.done():
-            reply(outcome)
+            tell(None, True)
+        if brief or outcome.done():
+            outcome.add_done_callback(reply)
         else:
             outcome.add_done_callback(lambda done: self._core.xmlrpc.post(reply, done))
 

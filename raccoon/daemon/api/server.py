@@ -6,6 +6,7 @@ A user's calls go to the xmlrpc thread one at a time, so a flood waits behind it
 # mypy: allow-untyped-calls
 
 import contextlib
+import functools
 import io
 import json
 import socket
@@ -181,14 +182,15 @@ class _Server(ServerFactory):
             )
         share.busy = bool(share.calls)
         if share.busy:
-            call, from_thread = share.calls.popleft(), self._core.reactor.callFromThread
-            self._core.xmlrpc.post(
-                self._dispatcher.dispatch,
-                call.connection.peer,
-                call.body,
-                answer=lambda body: from_thread(call.answer, body),
-                end_turn=lambda: from_thread(self._next, share),
-            )
+            call = share.calls.popleft()
+            tell = functools.partial(self._core.reactor.callFromThread, self._on_progress, call)
+            self._core.xmlrpc.post(self._dispatcher.dispatch, call.connection.peer, call.body, tell)
+
+    def _on_progress(self, call: _Call, answer: bytes | None, ends_turn: bool) -> None:
+        if answer is not None:
+            call.answer(answer)
+        if ends_turn:
+            self._next(call.connection.share)
 
 
 def listen(core: Core, health: Health) -> None:

@@ -2,7 +2,6 @@
 
 import grp
 import os
-import sqlite3
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -28,10 +27,7 @@ class Submitter:
     def __init__(self, core: Core, dependencies: Dependencies, cap: JobCap) -> None:
         self._core, self._dependencies, self._cap = core, dependencies, cap
 
-    def submit(self, caller: Caller, job: SubmitFields) -> Future[dict[str, Any]] | dict[str, Any]:
-        # Before the filter, which might by now refuse a job that it has already let in.
-        if earlier := self._repeat(self._core.reader, caller.uid, job.token):
-            return earlier
+    def submit(self, caller: Caller, job: SubmitFields) -> Future[dict[str, Any]]:
         self._refuse_root(caller)
         owner, faults = _owner(caller, job.group)
         request = job.applied_to(JobRequest(program=job.argv[0][:4096]))
@@ -55,15 +51,11 @@ class Submitter:
                 "jobs as root are off; submit as an ordinary user, or set allow_root_jobs: true", Fault.FORBIDDEN
             )
 
-    @staticmethod
-    def _repeat(db: sqlite3.Connection, uid: int, token: str | None) -> dict[str, Any] | None:
-        number = None if token is None else submissions.number_for_token(db, uid, token)
-        return None if number is None else {"id": str(number), "notices": []}
-
     def _commit(self, owner: Owner, fields: SubmitFields, admitted: Admission, faults: list[str]) -> dict[str, Any]:
         core, request, notices = self._core, admitted.request, list(admitted.notices)
-        if earlier := self._repeat(core.ledger.db, owner.uid, fields.token):
-            return earlier
+        # Before the faults, since the filter might by now refuse a job that it has already let in.
+        if fields.token and (earlier := submissions.number_for_token(core.ledger.db, owner.uid, fields.token)):
+            return {"id": str(earlier), "notices": []}
         # Before the other checks, which may look at every task.
         tasks = self._tasks(owner, request)
         faults = [*faults, *faults_of(core, owner, admitted)]
@@ -137,5 +129,5 @@ def _payload(fields: SubmitFields) -> Payload:
 
 
 def install(core: Core, dependencies: Dependencies, cap: JobCap) -> None:
-    core.methods.add("submit", Submitter(core, dependencies, cap).submit)
+    core.methods.add("submit", Submitter(core, dependencies, cap).submit, brief=True)
     core.methods.add("resources", lambda caller: dict(core.settings.resources))

@@ -87,4 +87,4 @@ class Waits:
 
 
 def install(core: Core) -> None:
-    core.methods.add("wait", Waits(core).wait, waits=True)
+    core.methods.add("wait", Waits(core).wait, waits=True, brief=True)
