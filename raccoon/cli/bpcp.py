@@ -42,6 +42,11 @@ class Location(NamedTuple):
         numbers = ",".join(str(place.number) for place in self.places)
         return [sys.executable, "-I", "-m", "raccoon.cli.bpsh", numbers, "--", *shell] if self.places else shell
 
+    @property
+    def workdir(self) -> str | None:
+        """bpsh needs its folder to exist on the node, which should matter only to a relative path."""
+        return "/" if os.path.isabs(self.path) else None
+
 
 def build_parser() -> Parser:
     parser = Parser(
@@ -77,12 +82,12 @@ def _copy(source: Location, target: Location, options: argparse.Namespace, must_
     reader, writer = socket.socketpair()
     with writer:
         pack = source.command(_PACK, folder or ".", name, "yes" if options.recursive else "")
-        packer = subprocess.Popen(pack, stdin=subprocess.DEVNULL, stdout=writer.fileno())
+        packer = subprocess.Popen(pack, stdin=subprocess.DEVNULL, stdout=writer.fileno(), cwd=source.workdir)
     with reader:
         # A source that is refused has said why, and tar would add a complaint about an empty archive.
         has_data = bool(reader.recv(1, socket.MSG_PEEK))
         unpack = target.command(_UNPACK, target_folder or ".", rename, *flags)
-        unpacked = has_data and subprocess.run(unpack, stdin=reader.fileno()).returncode == 0
+        unpacked = has_data and subprocess.run(unpack, stdin=reader.fileno(), cwd=target.workdir).returncode == 0
         while unpacked and reader.recv(65536):
             pass  # tar stops reading before the archive's padding
         if not unpacked:
@@ -97,6 +102,8 @@ def execute(words: list[str]) -> int:
     if len(options.paths) < 2:
         parser.error("name a source and a target")
     allocation = node_lists.own_allocation() or node_lists.whole_cluster()
+    if os.environ.get("RACCOON_HOME"):
+        os.environ["RACCOON_HOME"] = allocation.home  # it may be relative, and bpsh may run in another folder
     *sources, target = (_locate(word, allocation) for word in options.paths)
     if any(len(source.places) > 1 for source in sources):
         parser.error("a source can be on only one node")

@@ -21,6 +21,7 @@ class Terms(NamedTuple):
     grace_seconds: float
     suspended: bool
     folder: str  # the job's folder on the master
+    is_stopping: bool = False  # it has been sent TERM, and must be left to run if it is to act on that
 
 
 class Phase(StrEnum):

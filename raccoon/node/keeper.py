@@ -155,7 +155,7 @@ class Keeper:
             # Said before anything is killed, so that the cause reaches the master before its effect.
             self._enter_phase(lease, Phase.ENDING)
             await self._sweep(lease, grace_seconds)
-            if not self.leases_of(lease.terms.uid):
+            if not self._has_sibling(lease):
                 self.logins = [login for login in self.logins if login.uid != lease.terms.uid]
         lease.report = lease.report._replace(phase=Phase.EPILOGUE)
         if lease.had_prologue:
@@ -195,11 +195,16 @@ class Keeper:
     def _logins_for(self, lease: Lease) -> list[Login]:
         """While its user has another job here, there is no telling which a login is for."""
         logins = [login for login in self.logins if login.uid == lease.terms.uid]
-        return logins if logins and all(other is lease for other in self.leases_of(lease.terms.uid)) else []
+        return logins if logins and not self._has_sibling(lease) else []
+
+    def _has_sibling(self, lease: Lease) -> bool:
+        """Whether another job of its user may have processes here, as one that is ending still does."""
+        others = (other for other in self.leases.values() if other is not lease and other.terms.uid == lease.terms.uid)
+        return any(other.report.phase in (Phase.READY, Phase.ENDING) for other in others)
 
     def has_processes(self, lease: Lease) -> bool:
         """Whether any can have come in."""
-        return lease.is_used or bool(self._logins_for(lease))
+        return lease.is_used or any(login.uid == lease.terms.uid for login in self.logins)
 
     async def _run_hooks(self, lease: Lease, kind: str) -> tuple[str, str] | None:
         terms = lease.terms

@@ -155,7 +155,8 @@ class Lease:
 
     @property
     def must_freeze(self) -> bool:
-        return self.is_live and (self.terms.suspended or self.report.action == Action.STOP)
+        is_paused = self.terms.suspended or self.report.action == Action.STOP
+        return is_paused and self.is_live and not self.terms.is_stopping
 
     @property
     def is_restrained(self) -> bool:

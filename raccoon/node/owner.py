@@ -6,6 +6,8 @@ import math
 import os
 import time
 from collections.abc import Iterable
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import psutil
 
@@ -65,8 +67,10 @@ class OwnerWatch:
     def claim(self, availability: Availability) -> str:
         """Why the node is not available, or nothing. The words stay the same for as long as the cause does."""
         now = time.time()
-        if opens_at(availability, now) is not None:
-            return "it is outside its hours"
+        if (opening := opens_at(availability, now)) is not None:
+            zone = ZoneInfo(availability.timezone) if availability.timezone else None
+            when = f"{datetime.fromtimestamp(opening, zone):%a %H:%M %Z}".strip()
+            return f"it is outside its hours until {when}"
         if availability.idle_seconds and now - self._last_activity(availability) < availability.idle_seconds:
             return f"its owner has used it in the last {format_duration(availability.idle_seconds)}"
         if 0 < availability.max_load < self._load.value:

@@ -21,6 +21,7 @@ from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation, Place
 from raccoon.node.step import Step
 from raccoon.rpc import ssh
+from raccoon.shepherd.records import TAG_VARIABLE
 
 _KEEP_SECONDS_IN_JOB = 900
 _KEEP_SECONDS_OUTSIDE = 60
@@ -43,12 +44,14 @@ class Channel:
         options = ["ControlPath=none"]
         if folder := _private_folder():
             key = allocation.lease[:16] or f"{zlib.crc32(os.fsencode(allocation.home)):x}"
-            path = f"{folder}/{key}-{place.number}"
+            # A whole host name may be too long for a socket's path.
+            path = f"{folder}/{key}-{place.name[:24]}-{zlib.crc32(place.name.encode()):x}"
             self.is_shared = not os.path.exists(path)
             options = ["ControlMaster=auto", "ControlPersist=no", f"ControlPath={path}"]
-        line = _in_own_group(ssh.module_line(allocation.python, "raccoon.node.step", allocation.home))
+        # ssh may send the job's tag along, and with it the step's session would be ended as soon as the program is.
+        line = ssh.module_line(allocation.python, "raccoon.node.step", allocation.home, unset=[TAG_VARIABLE])
         self._errors = os.memfd_create("ssh errors")
-        argv = ssh.command(place.name, line, [*options, *_ALIVE_OPTIONS])
+        argv = ssh.command(place.name, _in_own_group(line), [*options, *_ALIVE_OPTIONS])
         return _spawn(argv, [theirs.fileno(), theirs.fileno(), self._errors], signal.valid_signals())
 
     def abandon(self) -> None:

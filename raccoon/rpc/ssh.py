@@ -11,9 +11,10 @@ MASTER_VARIABLE = "RACCOON_MASTER"
 OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ForwardX11=no", "ClearAllForwardings=yes")
 
 
-def module_line(python: str, module: str, *words: str) -> str:
+def module_line(python: str, module: str, *words: str, unset: Sequence[str] = ()) -> str:
     """A line for the remote shell. The variable marks the process as its instance's, whose home is the first word."""
-    return shlex.join(["exec", "env", f"RACCOON_HOME={words[0]}", python, "-I", "-m", module, *words])
+    variables = [*(f"-u{name}" for name in unset), f"RACCOON_HOME={words[0]}"]
+    return shlex.join(["exec", "env", *variables, python, "-I", "-m", module, *words])
 
 
 def command(host: str, line: str, options: Sequence[str] = (), terminal: bool = False) -> list[str]:

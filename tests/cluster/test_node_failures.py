@@ -82,9 +82,12 @@ def test_a_returning_node_ends_the_job_that_was_given_up_before_it_takes_another
     cut_off("n1")
     assert "its node n1 went down" in ann.ended(job_id)["reason"]
     assert lab.running("sleep", "n1")
+    assert "n1 is down, and may still be running it" in ann.run("cmalter", "--requeue", job_id, status=1).stderr
     lab.reconnect("n1")
     lab.becomes("n1", "up")
     assert lab.owned_by("ann") == []
+    ann.run("cmalter", "--requeue", job_id)
+    assert ann.ended(job_id)["state"] == "completed"
 
 
 def test_an_administrator_can_vouch_for_a_dead_node(lab, ann):

@@ -191,7 +191,8 @@ def test_commands_work_from_a_login_node_interactive_ones_too(lab):
 
 def test_bpcp_moves_files_between_private_disks(lab, ann):
     (ann.work / "data").write_text("precious\n")
-    ann.output(ann.shell("bpcp data 0-1:/tmp/in && bpcp n1:/tmp/in 2:/tmp/on && bpcp 2:/tmp/on back", processors=6))
+    from_private_folder = "(cd $(mktemp -d) && bpcp n1:/tmp/in 2:/tmp/on)"
+    ann.output(ann.shell(f"bpcp data 0-1:/tmp/in && {from_private_folder} && bpcp 2:/tmp/on back", processors=6))
     assert (lab.hosts["n0"].root / "tmp/in").read_text() == (ann.work / "back").read_text() == "precious\n"
     assert not (lab.hosts["n2"].root / "tmp/in").exists()
 

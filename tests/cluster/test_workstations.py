@@ -68,6 +68,7 @@ def test_stop_holds_the_job_on_every_node_and_does_not_charge_the_time(lab, ann)
     lab.hosts["n1"].start("raccoon", "node")
     lab.becomes("n1", "unavailable")
     assert {program.status() for program in programs} == {psutil.STATUS_STOPPED}
+    lab.login("root").run("raccoon", "drain", "n0")
     workstation.owner_leaves()
     ann.reaches(job_id, "running")
     until(lambda: {program.status() for program in programs} == {psutil.STATUS_SLEEPING}, "all to go on")

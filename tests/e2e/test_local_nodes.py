@@ -204,8 +204,10 @@ def test_no_job_starts_that_the_end_of_the_hours_would_kill(lab):
     def workstation(conditions):
         reload(lab, f"nodes: [{{names: n0, transport: local, cpus: 2, available: {{{conditions}}}}}]\n")
 
-    workstation(hours_from_now(60, 120))
-    until(lambda: node(lab, "n0")["reason"] == "it is outside its hours", "the node to close")
+    day = time.strftime("%a", time.gmtime(time.time() + 2 * 86400))
+    workstation(f"hours: '{day} 00:00-00:01', timezone: UTC")
+    closed = f"it is outside its hours until {day} 00:00 UTC"
+    until(lambda: node(lab, "n0")["reason"] == closed, "the node to close")
     workstation("free_memory: 900tb")
     until(lambda: node(lab, "n0")["reason"] == "it has under 900tb of RAM free", "the node to be short of memory")
     workstation(f"{hours_from_now(-600, 30)}, action: kill")

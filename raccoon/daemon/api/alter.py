@@ -14,6 +14,7 @@ from raccoon.daemon.dependencies import Dependencies
 from raccoon.daemon.futures import gather, then
 from raccoon.daemon.ledger import unknown_job
 from raccoon.daemon.methods import Caller
+from raccoon.daemon.nodes.expiry import require_no_old_copy
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job, parse_id
@@ -104,6 +105,9 @@ class Alterations:
             alike.setdefault(job.request, []).append(job)
         if not alike.keys() <= admitted.keys():
             raise RaccoonError(f"job {jobs[0].id} was changed meanwhile; look at it, and try again", Fault.WRONG_STATE)
+        for job in jobs:
+            if job.state in FINAL:
+                require_no_old_copy(self._core, job)
         checked = {old: self._check(group, admitted[old]) for old, group in alike.items()}
         why = f"requeued by {caller.user}"
         with self._core.ledger.change() as change:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import Update
-from raccoon.daemon.nodes import verdicts
+from raccoon.daemon.nodes import expiry, verdicts
 from raccoon.daemon.nodes.job_files import files_for_node
 from raccoon.daemon.nodes.job_spec import job_tag
 from raccoon.daemon.nodes.link import Link
@@ -19,11 +19,8 @@ from raccoon.model.job import Job, Share, Usage
 from raccoon.model.lease import Phase, Report, Terms
 from raccoon.model.states import ACTIVE, FINAL, WAITING, State
 from raccoon.model.text import printable
-from raccoon.shepherd.supervisor import ATTACH_SECONDS
 
 MAX_REFUSALS = 5
-# A node looks at its leases once a second, and killing takes a moment.
-_EXPIRY_MARGIN_SECONDS = 3
 _WAITS = "; it runs again once "
 
 
@@ -134,7 +131,7 @@ class Leases:
 
     def _has_expired(self, job: Job, tenancy: _Tenancy) -> bool:
         if tenancy.expires_at is None:
-            seconds = self._term_seconds(job) - job.usage.wall_seconds + _EXPIRY_MARGIN_SECONDS
+            seconds = expiry.seconds_past_end(self._core, job)
             tenancy.expires_at = time.monotonic() + seconds
             self._core.wiki.later(seconds, self._on_progress, job.id)
         return time.monotonic() >= tenancy.expires_at
@@ -173,21 +170,16 @@ class Leases:
             cpus={share.node: self._cpus_held(job, share) for share in part.shares},
             memory_bytes=sum(share.memory_bytes for share in part.shares),
             cpu_seconds=job.request.cpu_seconds,
-            seconds=self._term_seconds(job),
+            seconds=expiry.term_seconds(self._core, job),
             grace_seconds=self._core.settings.kill_grace,
-            suspended=job.state is State.SUSPENDED,
+            suspended=job.state is State.SUSPENDED and job.outcome is None,
             folder=tenancy.folder,
+            is_stopping=job.outcome is not None,
         )
 
     def _cpus_held(self, job: Job, share: Share) -> int:
         node = self._core.inventory.nodes.get(share.node)
         return max(share.cpus, node.cpus) if node is not None and job.request.exclusive else share.cpus
-
-    def _term_seconds(self, job: Job) -> float:
-        """A lease begins before its job does, by as long as the slowest node takes to be ready."""
-        settings = self._core.settings
-        waiting = settings.node_timeout + self._core.inventory.longest_prologue_seconds
-        return job.request.wall_seconds + settings.kill_grace + waiting + ATTACH_SECONDS * job.request.interactive
 
     def _forget(self, tenancy: _Tenancy, link: Link) -> None:
         del tenancy.parts[link], link.leases[tenancy.id]
