@@ -97,3 +97,11 @@ def test_hosts_and_metric_names_past_the_limits_are_left_out(table, monkeypatch,
     assert list(table.hosts())[3:] == ["x0", "x1"]
     assert "odd_m0" in table.hosts()["x0"].values and "odd_m1" not in table.hosts()["x1"].values
     assert caplog.text.count("past the limit") == 1
+
+
+def test_a_name_with_a_number_too_long_for_a_node_range_is_ignored(table, caplog):
+    longest = "x" + "9" * 100
+    table.hear(SERVER, named(longest), named(longest + "9"))
+    table.wait(4)
+    assert [name for name in table.hosts() if name.startswith("x")] == [longest]
+    assert f"down: {longest} " in caplog.text

@@ -17,6 +17,8 @@ from raccoon.model.text import from_bytes, printable
 
 # gmetad makes a folder of it, beside its own __SummaryInfo__.
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
+# ClusterShell, which folds names for the log and the status page, refuses a larger number.
+_HUGE_NUMBER = re.compile(r"[0-9]{101}")
 _TURN_SECONDS = 0.0003
 _QUIET_SECONDS = 3600
 _MAX_COMPLAINTS = 1000
@@ -60,6 +62,8 @@ class Reader:
         try:
             if not _HOST_NAME.fullmatch(name):
                 raise Garbage("a name is a letter or digit and then up to 199 letters, digits, '.', '_' or '-'")
+            if _HUGE_NUMBER.search(name):
+                raise Garbage("a name has at most 100 digits in a row")
             if reply.fault:
                 raise Garbage(reply.fault)
             categories = reply.categories
