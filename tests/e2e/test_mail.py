@@ -255,3 +255,11 @@ def test_without_a_mailer_nothing_piles_up_and_sendmail_is_used_once_there_is_on
     site.run("raccoon", "reload")
     delivered(site, site.shell("true"))
     assert "gave up on 1 " in site.log()
+
+
+def test_a_mistyped_server_name_is_logged_as_an_outage(site):
+    # The empty label is refused before any look-up.
+    site.ended(site.up(settings="mail: {smtp: 'smtp..invalid:25'}\n").shell("true"))
+    until(lambda: "mail waits in the outbox" in site.log())
+    assert "cannot deliver to smtp..invalid:25" in site.log() and "Traceback" not in site.log()
+    assert waiting(site) == 1

@@ -146,7 +146,7 @@ def run(order: Order) -> Report:
         _deliver(order, setbacks)
     except BlockingIOError:
         return Report("an earlier delivery is still in progress", setbacks)
-    except (OSError, RaccoonError) as error:
+    except (OSError, UnicodeError, RaccoonError) as error:
         mailer = "{}:{}".format(*order.smtp) if order.smtp else order.sendmail
         return Report(f"cannot deliver to {mailer}: {error}", setbacks)
     return Report("", setbacks)
