@@ -166,6 +166,9 @@ def _restore_small_files(folder: Path, instance: Instance) -> list[str]:
         if saved.exists() and not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             write_durably(str(path), saved.read_bytes())
+            # Other users' commands read these two. The settings may have been private.
+            if path != instance.settings_file:
+                path.chmod(0o644)
         elif saved.exists() and saved.read_bytes() != path.read_bytes():
             notes.append(f"{path} was left as it is, though it differs from {saved}")
     return notes

@@ -2,6 +2,7 @@ import concurrent.futures
 import shutil
 import threading
 
+from raccoon import instance
 from raccoon.client import Client
 from tests.harness import Site, until
 
@@ -55,6 +56,8 @@ def test_a_restore_repeats_no_id_and_no_job(site):
 
     assert "would repeat" in site.run("raccoon", "backup", "--restore", "copy", "--next-id", queued, status=1).stderr
     site.run("raccoon", "backup", "--restore", "copy")
+    restored = instance.at(site.home)
+    assert [path.stat().st_mode & 0o777 for path in (restored.layout_file, restored.ports_file)] == [0o644, 0o644]
     fresh = site.up().shell("true")
     assert int(fresh) > int(later) and site.ended(fresh)["state"] == "completed"
     assert [job["state"] for job in site.client.jobs([done, running, queued])] == ["completed", "lost", "held"]
