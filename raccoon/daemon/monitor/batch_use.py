@@ -47,7 +47,7 @@ class BatchUse:
 
     def _count(self, job: Job, sign: int) -> None:
         if state := _COUNTED_AS.get(job.state):
-            self._jobs[job.request.queue, state] += sign
+            self._jobs[job.request.current_queue, state] += sign
         if state == "running":
             for share in job.shares:
                 self._cpus[share.node] += sign * share.cpus
