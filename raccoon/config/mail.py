@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from raccoon.config.values import Address, Seconds, Section, from_text
+from raccoon.config.values import Address, FullPath, Seconds, Section, from_text
 from raccoon.model.errors import RaccoonError
 
 _DOMAIN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}"
@@ -26,18 +26,12 @@ def _domain(text: str) -> str:
     return text.removeprefix("@")
 
 
-def _program(text: str) -> str:
-    if not text.startswith("/") or not text.isprintable():
-        raise RaccoonError(f"{text[:80]!r} is not an absolute path such as /usr/sbin/sendmail")
-    return text
-
-
 class Mail(Section):
     enabled: bool = True
     """With false, no mail is written or sent."""
     smtp: Address | None = None
     """The SMTP server. Left out: the system's sendmail, if there is one."""
-    sendmail: Annotated[str, from_text(_program)] | None = None
+    sendmail: FullPath | None = None
     """The program that takes mail when `smtp` is left out. Left out: `sendmail` on the path or in `/usr/sbin`."""
     sender: Annotated[str, from_text(_sender)] | None = Field(default=None, alias="from")
     """The sender's address. Left out: `raccoon@` and this machine's name."""

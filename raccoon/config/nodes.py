@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from raccoon.config.queue_jobs import Variables
-from raccoon.config.values import NodeNames, Seconds, Section, Size, Word, from_text
+from raccoon.config.values import FullPath, NodeNames, Seconds, Section, Size, Word, from_text
 from raccoon.model.errors import RaccoonError
 from raccoon.model.node_policy import Availability, HookPrograms, NodePolicy, Window
 from raccoon.policy.hours import parse_window
@@ -19,21 +19,12 @@ def _parse_zone(text: str) -> str:
         raise RaccoonError(f"there is no time zone {text[:80]!r}; write one such as Europe/Berlin") from None
 
 
-def _parse_path(text: str) -> str:
-    if not text.startswith("/") or "\0" in text:
-        raise RaccoonError(f"{text[:80]!r} is not a full path; start it with /")
-    return text
-
-
-NodePath = Annotated[str, from_text(_parse_path)]
-
-
 class Hooks(Section):
-    prologue: NodePath | None = None
+    prologue: FullPath | None = None
     """A program that the node daemon runs before each job. If it fails, the node is drained and the job requeued."""
-    epilogue: NodePath | None = None
+    epilogue: FullPath | None = None
     """A program that it runs once a job's processes are gone. If it fails, the node is drained."""
-    health_check: NodePath | None = None
+    health_check: FullPath | None = None
     """A program that it runs every `health_interval`. If it fails, the node is drained."""
     health_interval: Seconds = Field(default=300, gt=0)
     """Time between health checks."""
@@ -52,7 +43,7 @@ class Available(Section):
     """The zone of `hours`. Left out: the machines' own, which must be the same on the node and the master."""
     idle: Seconds = 0
     """How long the keyboard, the mouse and every login terminal must have been left alone."""
-    activity_files: tuple[NodePath, ...] = ()
+    activity_files: tuple[FullPath, ...] = ()
     """Files, with wildcards, whose modification also counts as the owner's activity."""
     max_load: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """The highest load, not counting Raccoon's jobs."""
@@ -117,7 +108,7 @@ class NodeKeys(Section):
     """The TCP port on which each node's `raccoon node` serves its metrics."""
     node_timeout: Seconds = Field(default=60, gt=0)
     """How long a node may be out of reach before its jobs fail or are requeued."""
-    node_python: NodePath | None = None
+    node_python: FullPath | None = None
     """The Python on the nodes in which Raccoon is installed. Left out: at the same path as on the master."""
     master_name: Word | None = None
     """The name by which nodes reach the master over SSH. Left out: its host name."""

@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from raccoon.config.caps import Caps, Members, Priority
-from raccoon.config.nodes import NodePath
 from raccoon.config.queue_jobs import Variables
 from raccoon.config.queues import QueueKeys, whole_seconds
-from raccoon.config.values import WORD_PATTERN, Seconds, Section, Word, from_text
+from raccoon.config.values import WORD_PATTERN, FullPath, Seconds, Section, Word, from_text
 from raccoon.model.errors import RaccoonError
 from raccoon.policy import site
 
@@ -89,7 +88,7 @@ class Project(Division):
 
 
 class Filter(Section):
-    program: NodePath | None = None
+    program: FullPath | None = None
     """A program that is given each new or altered job as JSON, and accepts, changes or refuses it."""
     timeout: Seconds = Field(default=5, gt=0, le=25)
     """A filter that takes longer is killed, and has failed."""

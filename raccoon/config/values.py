@@ -55,6 +55,12 @@ def parse_address(text: str) -> HostPort:
     return HostPort(match[1] or match[2], int(match[3]))
 
 
+def _parse_path(text: str) -> str:
+    if not text.startswith("/") or "\0" in text:
+        raise RaccoonError(f"{text[:80]!r} is not a full path; start it with /")
+    return text
+
+
 class NameBudget:
     """The context of one validation, so that many large ranges are refused as one huge range is."""
 
@@ -93,6 +99,7 @@ def _expand_names(value: object, info: ValidationInfo) -> object:
 
 
 Address = Annotated[HostPort, from_text(parse_address)]
+FullPath = Annotated[str, from_text(_parse_path)]
 Seconds = Annotated[float, from_text(parse_seconds)]
 Size = Annotated[int, from_text(parse_size)]
 Word = Annotated[str, StringConstraints(pattern=WORD_PATTERN)]

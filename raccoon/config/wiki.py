@@ -6,8 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from raccoon.config.values import Address, HostPort, Section, from_text
-from raccoon.model.errors import RaccoonError
+from raccoon.config.values import Address, FullPath, HostPort, Section, from_text
 
 
 def parse_key(text: str) -> int:
@@ -27,12 +26,6 @@ def _loopback(address: HostPort) -> HostPort:
     return HostPort(host, address.port)
 
 
-def _absolute(text: str) -> str:
-    if not text.startswith("/"):
-        raise RaccoonError(f"{text!r} is not a full path; write one such as /usr/local/maui")
-    return text
-
-
 class Wiki(Section):
     listen: Annotated[Address, AfterValidator(_loopback)] = HostPort("127.0.0.1", 7321)
     """A loopback address. It is open only under `scheduler: maui`. Port 0 picks a free one, which is kept."""
@@ -40,7 +33,7 @@ class Wiki(Section):
     """The checksum key that is compiled into Maui. Left out: whichever key Maui's requests are sealed with."""
     user: str | None = None
     """The account that Maui runs as; no other may use the socket. Left out: the daemon's own."""
-    maui_prefix: Annotated[str, from_text(_absolute)] | None = None
+    maui_prefix: FullPath | None = None
     """The folder that holds Maui's `bin/`. Only `cmsubmit -R y` needs it."""
-    maui_home: Annotated[str, from_text(_absolute)] | None = None
+    maui_home: FullPath | None = None
     """The folder that holds `maui.cfg`. Left out: the one that is compiled into Maui's commands."""
