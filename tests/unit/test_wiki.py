@@ -10,7 +10,7 @@ from raccoon.config.wiki import Wiki, parse_key
 from raccoon.daemon.maui import shapes
 from raccoon.daemon.maui.commands import node_patterns
 from raccoon.daemon.maui.memory import Loaded, Words
-from raccoon.daemon.maui.setup import render
+from raccoon.daemon.maui.setup import account_name, render
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.nodespec import parse_nodespec
 from raccoon.model.request import JobRequest
@@ -184,3 +184,9 @@ def test_the_shipped_maui_cfg_is_what_the_command_prints():
 def test_what_maui_would_mangle_is_a_fault(asked, longest_name, fault):
     faults = list(shapes.faults(asked, longest_name, [4] * 2000))
     assert [fault in text for text in faults] == ([True] if fault else [])
+
+
+def test_a_daemon_whose_uid_has_no_name_is_told_that_maui_needs_one():
+    assert account_name(0) == "root"
+    with pytest.raises(RaccoonError, match="uid 2147480001 has none"):
+        account_name(2147480001)

@@ -1,7 +1,6 @@
 """Maui's own commands, through which reservations are made. They wait, so they never run on the wiki thread."""
 
 import os
-import pwd
 import re
 import subprocess
 import time
@@ -10,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from raccoon.config.wiki import Wiki
+from raccoon.daemon.maui.setup import account_name
 from raccoon.model.errors import Fault, RaccoonError
 
 NAME_PREFIX = "raccoon-"
@@ -50,7 +50,7 @@ class Commands:
             self._environment["MAUIHOMEDIR"] = os.environ["MAUIHOMEDIR"]
 
     def require_rights(self) -> None:
-        user = pwd.getpwuid(os.geteuid()).pw_name
+        user = account_name(os.geteuid())
         lines = re.findall(r"^ADMIN[12]\s(.*)", self._run("showconfig"), re.MULTILINE)
         if user not in " ".join(lines).split():
             raise _no_rights()
@@ -96,7 +96,7 @@ class Commands:
 
 
 def _no_rights() -> RaccoonError:
-    user = pwd.getpwuid(os.geteuid()).pw_name
+    user = account_name(os.geteuid())
     return RaccoonError(
         f"the daemon's user, {user}, lacks Maui's administrator rights (ADMIN1 in maui.cfg)", Fault.FORBIDDEN
     )

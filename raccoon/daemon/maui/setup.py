@@ -10,7 +10,7 @@ from raccoon.config.schema import Settings
 from raccoon.config.values import HostPort
 from raccoon.daemon.maui.peer import owner_of_peer
 from raccoon.instance import Instance
-from raccoon.model.errors import RaccoonError
+from raccoon.model.errors import Fault, RaccoonError
 from raccoon.wiki import limits
 
 CLIENT_PORT = 42559  # Maui's own default
@@ -70,6 +70,14 @@ def maui_uid(user: str | None) -> int:
         raise RaccoonError(f"wiki.user: there is no user {user!r}; name the account that Maui runs as") from None
 
 
+def account_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        message = f"Maui knows its administrators by name, and the daemon's uid {uid} has none; give it an account"
+        raise RaccoonError(message, Fault.FORBIDDEN) from None
+
+
 def render(host: str, administrators: list[str], endpoint: HostPort) -> str:
     names = " ".join(dict.fromkeys(administrators))
     return _TEMPLATE.format(host=host, client_port=CLIENT_PORT, administrators=names, endpoint=endpoint)
@@ -78,7 +86,7 @@ def render(host: str, administrators: list[str], endpoint: HostPort) -> str:
 def config_text(instance: Instance, settings: Settings, endpoint: HostPort) -> str:
     # The daemon makes reservations as its own user, who owns its home.
     uid = instance.home.stat().st_uid if instance.home.exists() else 0 if instance.kind == "system" else os.geteuid()
-    daemon_user = pwd.getpwuid(uid).pw_name
+    daemon_user = account_name(uid)
     return render(socket.gethostname(), [settings.wiki.user or daemon_user, daemon_user], endpoint)
 
 
