@@ -3,13 +3,15 @@
 import argparse
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raccoon.cli.command import REFUSED, Parser, connect, run, say
 from raccoon.cli.job_options import add_job_options, job_fields, settle_begin
 from raccoon.client import submission
-from raccoon.client.connection import Connection
 from raccoon.model.errors import Fault, RaccoonError
+
+if TYPE_CHECKING:
+    from raccoon.client.connection import Connection
 
 
 def build_parser() -> Parser:
@@ -55,7 +57,7 @@ def _alter() -> int:
     return REFUSED if refusals else 0
 
 
-def _refusals(connection: Connection, options: argparse.Namespace, changes: dict[str, Any]) -> Iterator[str]:
+def _refusals(connection: "Connection", options: argparse.Namespace, changes: dict[str, Any]) -> Iterator[str]:
     """In an order that never lets a job start with only part of what was asked."""
     for job_id in options.ids:
         try:
@@ -73,7 +75,7 @@ def _refusals(connection: Connection, options: argparse.Namespace, changes: dict
             yield str(error)
 
 
-def _act(connection: Connection, options: argparse.Namespace, job_id: str) -> None:
+def _act(connection: "Connection", options: argparse.Namespace, job_id: str) -> None:
     if options.action in ("suspend", "resume"):
         connection.call(f"{options.action}_job", job_id)
         return

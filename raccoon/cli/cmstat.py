@@ -2,14 +2,16 @@
 
 import argparse
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raccoon.cli.command import REFUSED, Parser, connect, print_json, run
 from raccoon.client import listing
-from raccoon.client.connection import Connection
 from raccoon.client.submission import exact
 from raccoon.model.states import FINAL, State
 from raccoon.model.text import printable
+
+if TYPE_CHECKING:
+    from raccoon.client.connection import Connection
 
 _RECENT_SECONDS = 7 * 86400
 
@@ -79,14 +81,14 @@ def _stat() -> int:
     return 0
 
 
-def _outcome(connection: Connection, job_id: str) -> str:
+def _outcome(connection: "Connection", job_id: str) -> str:
     states = {job["state"] for job in listing.each_job(connection, {"ids": [job_id]})}
     if not states <= FINAL:
         return "running"
     return "success" if states == {State.COMPLETED} else "failed"
 
 
-def _explain(connection: Connection, options: argparse.Namespace) -> None:
+def _explain(connection: "Connection", options: argparse.Namespace) -> None:
     answers = [connection.call("why", job_id) for job_id in options.ids]
     if options.json:
         print_json({"jobs": answers})
@@ -94,7 +96,7 @@ def _explain(connection: Connection, options: argparse.Namespace) -> None:
         print("\n".join(printable(f"job {answer['id']} {answer['why']}") for answer in answers))
 
 
-def _show(connection: Connection, options: argparse.Namespace) -> None:
+def _show(connection: "Connection", options: argparse.Namespace) -> None:
     query: dict[str, Any] = {"ids": options.ids, "detail": bool(options.ids)}
     query |= {"users": options.users, "queues": options.queues, "states": options.states}
     query["for_table"] = not options.json

@@ -11,11 +11,11 @@ from raccoon.cli.job_options import add_job_options, job_fields, settle_begin
 from raccoon.cli.script_file import find_script
 from raccoon.cli.submitting import Prepare, print_ids, stay_with, submit_steps
 from raccoon.client import submission
-from raccoon.client.connection import Connection
 from raccoon.model.job_lists import parse_array
 
 if TYPE_CHECKING:
     from raccoon.cli.script_jobs import ScriptJobs
+    from raccoon.client.connection import Connection
 
 
 def build_parser() -> Parser:
@@ -103,7 +103,7 @@ def _print_understood(script: "ScriptJobs | None", fields: dict[str, Any]) -> No
     print_json(body)
 
 
-def _hand_over(connection: Connection, prepare: Prepare, count: int, options: argparse.Namespace) -> int:
+def _hand_over(connection: "Connection", prepare: Prepare, count: int, options: argparse.Namespace) -> int:
     asks = not (options.confirmed or options.quiet) and os.isatty(0)
     # Every step is tried first, so that none starts if a later one would be refused.
     for index in range(count) if options.dry_run or asks or count > 1 else ():

@@ -87,9 +87,17 @@ def positive(text: str) -> int:
 
 
 def connect() -> "Connection":
+    """Importing the HTTP and XML libraries is half of a command's time, so it is put off and kept short."""
+    # http.client loads TLS if it can, which is of no use on a Unix socket.
+    hides_tls = sys.modules.setdefault("ssl", None) is None  # type: ignore[arg-type]
+    gc.disable()
     from raccoon import instance
-    from raccoon.client.connection import Connection  # slow to import, and bpsh in a job has no use for it
+    from raccoon.client.connection import Connection
 
+    gc.freeze()
+    gc.enable()
+    if hides_tls:
+        del sys.modules["ssl"]
     return Connection(instance.selected())
 
 

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raccoon.cli.command import say
-from raccoon.client.connection import Connection
 from raccoon.model.errors import RaccoonError
+
+if TYPE_CHECKING:
+    from raccoon.client.connection import Connection
 
 # Gives the struct for one step of a script, from its index and the ids of the steps before it.
 Prepare = Callable[[int, Sequence[str]], dict[str, Any]]
 
 
-def submit_steps(connection: Connection, prepare: Prepare, count: int, tells_notices: bool) -> list[str]:
+def submit_steps(connection: "Connection", prepare: Prepare, count: int, tells_notices: bool) -> list[str]:
     """If a step is refused, those before it are cancelled."""
     ids: list[str] = []
     try:
@@ -40,7 +42,7 @@ def print_ids(ids: Sequence[str]) -> None:
         ) from None
 
 
-def stay_with(connection: Connection, ids: Sequence[str], interactive: bool, waits: bool, quiet: bool) -> int:
+def stay_with(connection: "Connection", ids: Sequence[str], interactive: bool, waits: bool, quiet: bool) -> int:
     """The command's exit status."""
     if interactive:
         from raccoon.cli.interactive import attach

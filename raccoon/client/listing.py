@@ -3,14 +3,16 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from raccoon.client.connection import Connection
+if TYPE_CHECKING:
+    from raccoon.client.connection import Connection
+
 
 _POLL_SECONDS = 50
 
 
-def each_job(connection: Connection, query: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def each_job(connection: "Connection", query: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     after = None
     while True:
         page = json.loads(connection.call("status_json", {**query, "after": after}))
@@ -20,7 +22,7 @@ def each_job(connection: Connection, query: Mapping[str, Any]) -> Iterator[dict[
 
 
 def wait_for(
-    connection: Connection,
+    connection: "Connection",
     ids: Sequence[str],
     until: str = "end",
     timeout: float | None = None,

@@ -5,10 +5,7 @@ import gc
 import logging
 import os
 import resource
-import sys
 from typing import Any
-
-from twisted.logger import STDLibLogObserver, globalLogBeginner
 
 from raccoon import __version__
 from raccoon.config.loading import load_settings
@@ -19,23 +16,16 @@ from raccoon.daemon.nodes import feature as nodes
 from raccoon.daemon.nodes import resumption
 from raccoon.daemon.site import feature as site
 from raccoon.instance import Instance
+from raccoon.logs import start_logging
 from raccoon.model.errors import Fault, RaccoonError
-from raccoon.model.text import printable
 
 _STOP_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
-class _OneLine(logging.Formatter):
-    """Keeps users' text from forging a line of the log, or acting on its reader's terminal."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
-
-
 def serve(instance: Instance) -> None:
     """Run until told to stop. Running jobs are not affected by that."""
-    _start_logging()
+    start_logging("%(threadName)s")
     settings = load_settings(instance)
     from twisted.internet import reactor  # importing it installs it, which a refused start has no need of
 
@@ -88,17 +78,6 @@ def _run(core: Core, health: Health) -> None:
     for worker in core.workers:
         worker.stop(_STOP_SECONDS)
     log.info("stopped")
-
-
-def _start_logging() -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s [%(threadName)s] %(message)s"))
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
-    # A full disk must not turn each line of the log into a traceback.
-    logging.raiseExceptions = False
-    logging.getLogger("twisted").setLevel(logging.WARNING)
-    observer: Any = STDLibLogObserver()
-    globalLogBeginner.beginLoggingTo([observer], redirectStandardIO=False)
 
 
 def prepare_home(instance: Instance) -> None:

@@ -1,9 +1,11 @@
 """A job as the daemon knows it. Each task of an array is a job."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from raccoon.model.errors import RaccoonError
+from raccoon.model.node import Node
 from raccoon.model.request import JobRequest
 from raccoon.model.states import State
 
@@ -60,6 +62,11 @@ class Job(NamedTuple):
     @property
     def task_nodes(self) -> list[str]:
         return [share.node for share in self.shares for _ in range(share.cpus)]
+
+    def cpus_held(self, share: Share, nodes: Mapping[str, Node]) -> int:
+        """An `#excl` job keeps its nodes whole, however few of their processors it asked for."""
+        node = nodes.get(share.node) if self.request.exclusive else None
+        return share.cpus if node is None else max(share.cpus, node.cpus)
 
     def elapsed_seconds(self, now: float) -> float:
         """The part of the time limit used so far, by the wall clock."""

@@ -12,10 +12,10 @@ from typing import Any
 from twisted.internet import reactor as installed_reactor
 from twisted.internet.error import CannotListenError
 from twisted.internet.protocol import Factory
-from twisted.logger import STDLibLogObserver, globalLogBeginner
 
 from raccoon import __version__, sockets
 from raccoon.instance import Instance
+from raccoon.logs import start_logging
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.node.metrics_server import metrics_factory
 from raccoon.node.service import NodeService
@@ -28,11 +28,7 @@ log = logging.getLogger(__name__)
 
 def serve(instance: Instance, port: int | None, interface: str = "") -> None:
     """Run until told to stop, which harms no job. Without a port, it serves the master's local nodes."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s [node] %(message)s")
-    logging.raiseExceptions = False
-    logging.getLogger("twisted").setLevel(logging.WARNING)
-    observer: Any = STDLibLogObserver()
-    globalLogBeginner.beginLoggingTo([observer], redirectStandardIO=False)
+    start_logging("node")
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     folder = node_socket.folder(str(instance.home), local=port is None)

@@ -17,7 +17,7 @@ from typing import NoReturn
 from raccoon.shepherd import claim
 from raccoon.shepherd.records import Spec
 
-_CATCHABLE = [number for number in signal.valid_signals() if number not in (signal.SIGKILL, signal.SIGSTOP)]
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _HIGHEST_DESCRIPTOR = 2**31 - 1
 
 
@@ -31,6 +31,16 @@ def _trying_to(action: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise _StartError(f"cannot {action}: {error.strerror}") from None
+
+
+def prepare() -> None:
+    """Done once by the launcher, so that no job has to."""
+    # A job would inherit whatever the daemon was started ignoring or blocking.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, *_IGNORED_BY_PYTHON}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    if os.geteuid() == 0:
+        os.getgrouplist("root", 0)  # loads the user database's modules
 
 
 def become(spec: Spec, claim_descriptor: int, error_pipe: int, terminal: int | None) -> NoReturn:
@@ -50,9 +60,8 @@ def become(spec: Spec, claim_descriptor: int, error_pipe: int, terminal: int | N
             with _trying_to(f"read the input file {spec.stdin}"):
                 os.dup2(os.open(spec.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
         argv = _prefer_original(spec.argv, *spec.original) if spec.original else spec.argv
-        for number in _CATCHABLE:
+        for number in _IGNORED_BY_PYTHON:
             signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         with _trying_to(f"run {argv[0]}"):
             execute(argv, spec.environment)
     except BaseException as error:

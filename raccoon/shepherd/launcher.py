@@ -14,7 +14,7 @@ import socket
 import time
 import traceback
 
-from raccoon.shepherd import claim, processes, records
+from raccoon.shepherd import child, claim, processes, records
 from raccoon.shepherd.supervisor import Supervisor
 
 _RETRY_SECONDS = 1
@@ -24,6 +24,7 @@ def serve(channel_descriptor: int, open_files: int) -> None:
     processes.set_name("rc-launcher")
     # Jobs get the limit that the daemon was started with, not the one that it raised for itself.
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    child.prepare()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     channel = socket.socket(fileno=channel_descriptor)
     # Collection would touch, and so copy, every page that the shepherds share.

@@ -21,7 +21,8 @@ _RESERVED = frozenset({"ALL", "DEFAULT", "GLOBAL", "NONE", "NOGROUP"})
 
 def is_word(text: str) -> bool:
     """Whether Maui takes this, unchanged, as the name of a node, user, group or feature."""
-    return text not in _RESERVED and _WORD.fullmatch(text) is not None
+    # Maui takes the first STATE in a record for its state, and a name comes before that.
+    return text not in _RESERVED and "STATE" not in text and _WORD.fullmatch(text) is not None
 
 
 def attributes(values: Attributes) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 
 import pytest
 
@@ -256,3 +257,15 @@ def test_each_command_has_help_with_examples_and_a_version(site, command):
 
 def test_a_command_without_a_daemon_says_how_to_start_one(site):
     assert "start it with `raccoon up`" in site.run("cmstat", status=1).stderr
+
+
+def test_an_exclusive_job_counts_as_using_its_whole_node(cluster):
+    cluster.reaches(cluster.submit("-l", "nodes=n1#excl", "-t", "5", "sleep", "600"), "running")
+    assert [node["cpus_used"] for node in cluster.client.nodes()] == [0, 2]
+    host, port = cluster.client.status()["endpoints"]["ganglia"].split(":")
+
+    def free():
+        with socket.create_connection((host, int(port))) as connection, connection.makefile("rb") as stream:
+            return re.findall(rb'"batch_cpus_free" VAL="(\d+)', stream.read())
+
+    until(lambda: free() == [b"2"], "Ganglia to agree")

@@ -10,7 +10,7 @@ from raccoon.store import database, submissions
 def test_a_moved_job_counts_in_the_queue_that_it_was_moved_to(tmp_path):
     with contextlib.closing(database.open_for_writing(tmp_path / "raccoon.db")) as db:
         ledger = Ledger(db)
-        use, owner, request = BatchUse(ledger), Owner(1000, "ann", 1000, "ann"), JobRequest(1, 60, queue="batch")
+        use, owner, request = BatchUse(ledger, dict), Owner(1000, "ann", 1000, "ann"), JobRequest(1, 60, queue="batch")
         with ledger.change() as change:
             number = submissions.add(db, owner, request, Payload(("true",), {}), 0, None)
             job = Job(format_id(number, NO_TASK), number, NO_TASK, owner, request, 0)

@@ -1,7 +1,7 @@
 """Counts of jobs and of the processors that they hold. The wiki thread keeps them, and any thread may read them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from raccoon.daemon.ledger import Ledger, Update
 from raccoon.model.job import Job
@@ -19,7 +19,9 @@ _COUNTED_AS = {
 
 
 class BatchUse:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, nodes: Callable[[], Mapping[str, Node]]) -> None:
+        self._nodes = nodes
+        self._held: dict[str, list[tuple[str, int]]] = {}  # by job, since a node may change size under it
         self._jobs: Counter[tuple[str, str]] = Counter()  # by queue and state
         self._cpus: Counter[str] = Counter()  # by node
         for job in ledger.jobs.values():
@@ -49,8 +51,10 @@ class BatchUse:
         if state := _COUNTED_AS.get(job.state):
             self._jobs[job.request.current_queue, state] += sign
         if state == "running":
-            for share in job.shares:
-                self._cpus[share.node] += sign * share.cpus
+            if sign > 0:
+                self._held[job.id] = [(share.node, job.cpus_held(share, self._nodes())) for share in job.shares]
+            for node, cpus in self._held[job.id] if sign > 0 else self._held.pop(job.id):
+                self._cpus[node] += sign * cpus
 
     def _publish(self) -> None:
         self.jobs: Mapping[tuple[str, str], int] = dict(self._jobs)

@@ -33,7 +33,7 @@ class Monitor:
         self._core = core
         self._started_at = time.time()
         self._master = socket.gethostname().split(".")[0].lower()
-        self.batch = BatchUse(core.ledger)
+        self.batch = BatchUse(core.ledger, lambda: core.inventory.nodes)
         self.hosts: Mapping[str, Host] = {}
         self._polling = Polling(core.reactor, self._answered)
         # The translate thread's.

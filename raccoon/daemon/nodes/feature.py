@@ -33,7 +33,8 @@ class NodeMethods:
         jobs: dict[str, list[str]] = {}
         for job in self._core.ledger.active.values():
             for share in job.shares:
-                used[share.node] += 0 if job.state is State.SUSPENDED else share.cpus
+                if job.state is not State.SUSPENDED:
+                    used[share.node] += job.cpus_held(share, self._inventory.nodes)
                 jobs.setdefault(share.node, []).append(job.id)
         return [
             node._asdict()

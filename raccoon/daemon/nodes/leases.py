@@ -167,7 +167,7 @@ class Leases:
             job=job.id,
             user=job.owner.user,
             uid=job.owner.uid,
-            cpus={share.node: self._cpus_held(job, share) for share in part.shares},
+            cpus={share.node: job.cpus_held(share, self._core.inventory.nodes) for share in part.shares},
             memory_bytes=sum(share.memory_bytes for share in part.shares),
             cpu_seconds=job.request.cpu_seconds,
             seconds=expiry.term_seconds(self._core, job),
@@ -176,10 +176,6 @@ class Leases:
             folder=tenancy.folder,
             is_stopping=job.outcome is not None,
         )
-
-    def _cpus_held(self, job: Job, share: Share) -> int:
-        node = self._core.inventory.nodes.get(share.node)
-        return max(share.cpus, node.cpus) if node is not None and job.request.exclusive else share.cpus
 
     def _forget(self, tenancy: _Tenancy, link: Link) -> None:
         del tenancy.parts[link], link.leases[tenancy.id]
