@@ -1,6 +1,7 @@
 """What every command shares: help and version, exit statuses, errors without tracebacks, and JSON."""
 
 import argparse
+import functools
 import gc
 import io
 import json
@@ -24,6 +25,10 @@ WRONG_USAGE = 2
 _TYPOGRAPHIC_DASHES = tuple("\u2010\u2011\u2012\u2013\u2014\u2015\u2212")
 
 
+def _help_width() -> int:
+    return ((os.get_terminal_size(1).columns if os.isatty(1) else 0) or 80) - 2
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, examples: Sequence[str], usage: str | None = None) -> None:
         super().__init__(
@@ -31,7 +36,8 @@ class Parser(argparse.ArgumentParser):
             usage=usage,
             description=description,
             epilog="examples:\n" + "\n".join(f"  {example}" for example in examples),
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            # With a width, it has no need to import shutil.
+            formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=_help_width()),
             # An abbreviation would stop working when a later release adds a flag.
             allow_abbrev=False,
         )

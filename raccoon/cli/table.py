@@ -14,10 +14,7 @@ _NARROWEST = 8
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], shrink: Sequence[str] = ()) -> None:
     """On a terminal that is too narrow, the widest of the columns named in `shrink` give way."""
-    cells = [
-        list(headings),
-        *([printable(str(cell)) if cell not in (None, "") else "-" for cell in row] for row in rows),
-    ]
+    cells = [list(headings), *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     if sys.stdout.isatty() and shrink:
         flexible = [headings.index(heading) for heading in shrink]
@@ -27,6 +24,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], shrin
         cells = [[_cut(cell, width) for cell, width in zip(row, widths, strict=True)] for row in cells]
     layout = _GAP.join([*(f"{{:<{width}}}" for width in widths[:-1]), "{}"])
     print("\n".join(layout.format(*row) for row in cells))
+
+
+def _cells(row: Sequence[object]) -> list[str]:
+    cells = ["-" if cell is None or cell == "" else str(cell) for cell in row]
+    return cells if "".join(cells).isprintable() else list(map(printable, cells))
 
 
 def _cut(cell: str, width: int) -> str:

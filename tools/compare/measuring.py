@@ -22,7 +22,7 @@ class Row(NamedTuple):
     def markdown(self) -> str:
         judged = self.ours if self.theirs is None else self.ours / self.theirs
         peer = "" if self.theirs is None else f"{self.against} {_figure(self.theirs)} {self.unit}"
-        ratio = "" if self.theirs is None else f"{judged:.2f}"
+        ratio = "" if self.theirs is None else f"{judged:.3g}"
         unit = f" {self.unit}" if self.theirs is None else ""
         target = ""
         if self.at_most is not None:

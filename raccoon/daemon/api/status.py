@@ -58,9 +58,9 @@ class Status:
         detailed = {format_id(*parse_id(job_id)) for job_id in query.ids if query.detail}
         reasons, records = self._core.waiting_reasons, []
         plainly = summarise if query.for_table else describe
-        for job in filter(query.matches, page):
+        for job in filter(query.matches, page) if query.users or query.queues or query.states else page:
             record = self._detail(caller, job) if job.id in detailed else plainly(job, reasons)
-            records.append(record | self._summary(job) if query.folds(job) else record)
+            records.append(record | self._summary(job) if job.task != NO_TASK and query.folds(job) else record)
         if len(page) < PAGE_JOBS:
             return {"jobs": records, "next": None}
         return {"jobs": records, "next": format_id(*_past(page[-1], query))}
@@ -78,7 +78,7 @@ class Status:
             for job in (
                 stored_jobs.live(self._db, after) if since is None else stored_jobs.recent(self._db, since, after)
             ):
-                if not query.folds(job):
+                if job.task == NO_TASK or not query.folds(job):
                     yield job
                 elif query.matches(job):
                     yield job
