@@ -10,15 +10,21 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def then(source: Future[T], worker: Worker, function: Callable[[T], R]) -> Future[R]:
-    """The future of `function(result)`, run on `worker`. An exception from either step passes through."""
-    target: Future[R] = Future()
+def then(source: Future[T], worker: Worker, function: Callable[[T], R], early: Future[R] | None = None) -> Future[R]:
+    """The future of `function(result)`, run on `worker`. An exception from either step passes through.
+
+    Given `early`, that is the future, and the function may settle it before it returns.
+    """
+    target: Future[R] = Future() if early is None else early
 
     def finish() -> None:
         try:
-            target.set_result(function(source.result()))
+            result = function(source.result())
         except Exception as error:
             target.set_exception(error)
+        else:
+            if not target.done():
+                target.set_result(result)
 
     source.add_done_callback(lambda _: worker.post(finish))
     return target

@@ -37,6 +37,7 @@ class Change:
         self.db = ledger.db
         self.now = time.time()
         self.updates: list[Update] = []
+        self.on_durable: Callable[[], object] = lambda: None  # called before the listeners, which may take a while
         self.added: dict[int, dict[str, Job]] = {}
         self._ledger = ledger
         self._latest: dict[str, Job] = {}
@@ -133,6 +134,7 @@ class Ledger:
         for before, after, _ in change.updates:
             if before is not None:
                 self._remember(after)
+        change.on_durable()
         for listener in self.after_commit if change.updates else ():
             try:
                 listener(change.updates)

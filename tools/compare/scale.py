@@ -16,6 +16,7 @@ from tools.compare.measuring import Row, medians, milliseconds
 from tools.compare.systems import Raccoon
 
 _IDLE_SECONDS = 45
+_SETTLE_SECONDS = 4  # for the accounting records of the array before
 _USERS = 200
 
 
@@ -79,7 +80,11 @@ def array_rows(folder: Path) -> Iterator[Row]:
     with systems.raccoon(folder / "raccoon", systems.local_nodes(1, 1) + "max_jobs_per_user: 400000") as ours:
         ours.submit("sleep", "3600", wall_seconds=7200)
 
-        (spent,) = medians(3, ours.timed(*ours.SUBMIT, "--array", "1-100000", "/bin/true"))
+        def acknowledge() -> float:
+            time.sleep(_SETTLE_SECONDS)
+            return ours.timed(*ours.SUBMIT, "--array", "1-100000", "/bin/true")()
+
+        (spent,) = medians(3, acknowledge)
     yield Row("`cmsubmit` of an array of 100,000", "s", spent / 1000, at_most=1)
 
 

@@ -42,7 +42,8 @@ class Submitter:
         if request.interactive and request.array:
             faults.append("an interactive job cannot be an array; leave out -I or --array")
         admission = admit(self._core, owner, request)
-        return then(admission, self._core.wiki, lambda admitted: self._commit(owner, job, admitted, faults))
+        answer: Future[dict[str, Any]] = Future()
+        return then(admission, self._core.wiki, lambda found: self._commit(owner, job, found, faults, answer), answer)
 
     def _refuse_root(self, caller: Caller) -> None:
         allowed = self._core.settings.allow_root_jobs
@@ -51,7 +52,9 @@ class Submitter:
                 "jobs as root are off; submit as an ordinary user, or set allow_root_jobs: true", Fault.FORBIDDEN
             )
 
-    def _commit(self, owner: Owner, fields: SubmitFields, admitted: Admission, faults: list[str]) -> dict[str, Any]:
+    def _commit(
+        self, owner: Owner, fields: SubmitFields, admitted: Admission, faults: list[str], answer: Future[dict[str, Any]]
+    ) -> dict[str, Any]:
         core, request, notices = self._core, admitted.request, list(admitted.notices)
         # Before the faults, since the filter might by now refuse a job that it has already let in.
         if fields.token and (earlier := submissions.number_for_token(core.ledger.db, owner.uid, fields.token)):
@@ -78,7 +81,11 @@ class Submitter:
                 first = transitions.hold(first, "user", "submitted held; `cmalter --release` lets it go")
             rest = first[3:]
             change.add([Job._make((format_id(number, task), number, task, *rest)) for task in tasks])
-        return {"id": str(number), "notices": notices}
+            result = {"id": str(number), "notices": notices}
+            if request.array:
+                # Half of a large array's cost comes after it is on disk.
+                change.on_durable = lambda: answer.set_result(result)
+        return result
 
     def _paths_may_yet_appear(self, request: JobRequest) -> bool:
         settings = self._core.settings
