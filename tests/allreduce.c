@@ -14,6 +14,7 @@ int main(int argc, char **argv) {
     int own = rank + 1;
     MPI_Allreduce(&own, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     printf("%s %s %d %s %s\n", host, variable("RACCOON_NODE"), sum, variable("OMP_NUM_THREADS"), variable("MINE"));
+    fflush(stdout);
     MPI_Finalize();
     return 0;
 }

@@ -61,12 +61,20 @@ def test_a_bare_mpirun_puts_one_rank_on_each_processor(lab, ann, mpi):
     need(shutil.which(f"mpicc.{mpi}"), f"{mpi} and its headers")
     subprocess.run([f"mpicc.{mpi}", "-o", ann.work / "a.out", ROOT / "tests" / "allreduce.c"], check=True)
 
-    def ranks(*flags):
+    def ranks(count, *flags):
         job_id = ann.submit("-t", "5", *flags, f"mpirun.{mpi}", "./a.out", env={"MINE": "kept"})
-        return sorted(ann.output(job_id).splitlines())
+        if mpi == "openmpi":
+            return sorted(ann.output(job_id).splitlines())
+        # Over TCP, MPICH 4.0 sometimes deadlocks in MPI_Finalize, so the job's end is not waited for.
+        output = ann.work / f"mpirun.mpich.o{job_id}"
+        until(lambda: output.exists() and output.read_text().count("\n") >= count, "every rank's line")
+        lines = sorted(output.read_text().splitlines())
+        ann.run("cmcancel", job_id, status=None)
+        ann.ended(job_id)
+        return lines
 
-    assert ranks("-p", "5") == [f"{node} {node} 15 - kept" for node in ("n0", "n0", "n1", "n1", "n2")]
-    threaded = ranks("-p", "6", "--cpus-per-task", "2", "--on-node")
+    assert ranks(5, "-p", "5") == [f"{node} {node} 15 - kept" for node in ("n0", "n0", "n1", "n1", "n2")]
+    threaded = ranks(3, "-p", "6", "--cpus-per-task", "2", "--on-node")
     assert threaded == [f"{node} {node} 6 2 kept" for node in ("n0", "n1", "n2")]
 
 

@@ -175,6 +175,7 @@ def test_mpirun_works_across_local_nodes(sandbox, mpi):
     need(shutil.which(f"mpicc.{mpi}"), f"{mpi} and its headers")
     site = sandbox.site.up("--nodes", "2", "--cpus", "2")
     subprocess.run([f"mpicc.{mpi}", "-o", site.work / "a.out", ROOT / "tests" / "allreduce.c"], check=True)
+    site.env["UCX_TLS"] = "self,sm"  # over TCP, MPICH 4.0 can deadlock in MPI_Finalize
     job_id = site.run(*sandbox.as_user("ann"), "cmsubmit", "-p", "4", "-t", "5", f"mpirun.{mpi}", "./a.out").stdout
     ranks = sorted(line.split()[1:3] for line in site.output(job_id.strip()).splitlines())
     assert ranks == [["n0", "10"], ["n0", "10"], ["n1", "10"], ["n1", "10"]]

@@ -20,6 +20,7 @@ def test_a_bare_mpirun_uses_the_nodes_of_every_kind_of_script(sandbox, mpi):
     need(shutil.which(f"mpicc.{mpi}") and shutil.which(f"mpirun.{mpi}"), mpi)
     site = sandbox.site.up("--nodes", "2", "--cpus", "2")
     site.run(f"mpicc.{mpi}", "-o", "allreduce", ROOT / "tests" / "allreduce.c")
+    site.env["UCX_TLS"] = "self,sm"  # over TCP, MPICH 4.0 can deadlock in MPI_Finalize
     as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     for header in HEADERS:
         (site.work / "job").write_text(f"#!/bin/sh\n{header}\nmpirun.{mpi} ./allreduce\n")
