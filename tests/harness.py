@@ -151,7 +151,7 @@ class Site:
     def processes(self):
         """Everything that this instance started, jobs included."""
         found = []
-        for process in psutil.process_iter():
+        for process in psutil.process_iter(["name"]):
             try:
                 if process.environ().get("RACCOON_HOME") == str(self.home):
                     found.append(process)

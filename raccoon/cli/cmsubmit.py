@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from raccoon.cli.command import REFUSED, Parser, connect, print_json, run, say, typed
 from raccoon.cli.job_options import add_job_options, job_fields, settle_begin
+from raccoon.cli.login_shell import login_shell
 from raccoon.cli.script_file import find_script
 from raccoon.cli.submitting import Prepare, print_ids, stay_with, submit_steps
 from raccoon.client import submission
@@ -127,9 +128,7 @@ def _command(parser: Parser, options: argparse.Namespace) -> list[str]:
     if options.json and not options.dry_run:
         parser.error("--json goes with --dry-run")
     if options.interactive and not argv:
-        import pwd
-
-        return [os.environ.get("SHELL") or pwd.getpwuid(os.getuid()).pw_shell]
+        return [login_shell()]
     if not argv:
         parser.error("no program was given; name one after the options, or use -I for a shell")
     return argv

@@ -9,6 +9,7 @@ from typing import Any
 
 from raccoon.cli.command import say
 from raccoon.cli.job_options import Begin, settle_begin
+from raccoon.cli.login_shell import login_shell
 from raccoon.cli.script_file import ScriptFile
 from raccoon.cli.shims import is_shim
 from raccoon.client import submission
@@ -125,8 +126,7 @@ class ScriptJobs:
         if to_bytes(text).count(b"\r") != self._file.content.count(b"\r"):
             warn(f"{self._argv[0]} has Windows or Mac line ends, so a converted copy runs", COMMAND_LINE)
         if self.dialect or not self._file.is_executable:
-            login_shell = os.environ.get("SHELL") or _account().pw_shell or "/bin/sh"
-            text = body.with_interpreter(text, step.shell, login_shell, shell_wins=self.dialect == "sge")
+            text = body.with_interpreter(text, step.shell, login_shell(), shell_wins=self.dialect == "sge")
         if (interpreter := body.interpreter_of(text)) and not os.path.exists(interpreter):
             warn(f"the job fails unless its interpreter {interpreter[:80]} is on the nodes; it is not here", 1)
         if (line := body.line_calling_srun(text)) and not is_shim(shutil.which("srun")):

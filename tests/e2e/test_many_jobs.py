@@ -195,7 +195,7 @@ def test_the_listing_is_filtered(cluster):
 
     assert listed("-s", "held,queued", "-c", "batch", "-u", cluster.job(held)["user"]) == [held]
     assert listed("--state", "failed") == [failed]
-    assert listed("-u", "nobody", "--all") == listed("--queue", "other") == []
+    assert listed("-u", "no-such-user", "--all") == listed("--queue", "other") == []
     assert "the states are queued" in cluster.run("cmstat", "-s", "pending", status=2).stderr
 
 

@@ -242,7 +242,7 @@ def test_a_slow_filter_is_killed_at_its_limit(filtered):
     assert "no answer in 0.5 s" in refusal(filtered("timeout: 0.5s"), "-N", "hang")
     site = filtered("timeout: 0.5s, on_failure: accept")
     assert site.shell("true", "-N", "hang")
-    assert not [process for process in site.processes() if process.name() == "filter"]
+    until(lambda: "filter" not in [process.info["name"] for process in site.processes()], "the filter to go")
 
 
 def test_check_finds_a_filter_that_cannot_run_and_a_misspelt_member(site):

@@ -192,3 +192,8 @@ def test_slurms_padded_index_names_the_output(cluster):
     (cluster.work / "pad.sh").write_text("#!/bin/sh\n#SBATCH -n 1 -t 1 --array=7 -o out-%3a\ntrue\n")
     assert cluster.run("cmsubmit", "--wait", "pad.sh").stderr == ""
     assert (cluster.work / "out-007").exists()
+
+
+def test_a_script_without_an_interpreter_runs_for_an_account_that_may_not_log_in(cluster):
+    (cluster.work / "plain.sh").write_text("#PBS -l nodes=1,walltime=60\necho ran\n")
+    assert cluster.output(cluster.submit("plain.sh", env={"SHELL": "/usr/sbin/nologin"})) == "ran\n"
