@@ -28,9 +28,7 @@ def lab(_standing, tmp_path):
     """Each test gives it the settings that it needs."""
     _standing.work = tmp_path
     yield _standing
-    if live := [job["id"] for job in _standing.client.jobs()]:
-        _standing.run("cmcancel", *live, status=None)
-        _standing.client.wait(live, 60)
+    _standing.cancel_everything()
     reload(_standing, TWO_NODES)
     _standing.run("raccoon", "resume", "all")
 

@@ -38,9 +38,7 @@ def _instance(tmp_path_factory):
 @pytest.fixture
 def lab(_instance):
     yield _instance
-    if live := [job["id"] for job in _instance.client.jobs()]:
-        _instance.run("cmcancel", *live, status=None)
-        _instance.client.wait(live, 60)
+    _instance.cancel_everything()
 
 
 @pytest.fixture

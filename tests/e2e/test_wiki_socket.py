@@ -32,9 +32,7 @@ def _shared(tmp_path_factory):
 @pytest.fixture
 def rm(_shared):
     yield _shared
-    if live := [job["id"] for job in _shared.client.jobs()]:
-        _shared.run("cmcancel", *live, status=None)
-        _shared.client.wait(live, 60)
+    _shared.cancel_everything()
     until(lambda: not WikiClient(_shared).jobs(), "the last records to be delivered")
 
 
