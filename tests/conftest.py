@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -15,29 +17,44 @@ settings.load_profile("seeded")
 @pytest.fixture
 def site(tmp_path):
     """An instance that is not yet started."""
-    site = Site(tmp_path)
-    yield site
-    site.close()
+    with closing(Site(tmp_path)) as site:
+        yield site
 
 
-@pytest.fixture(scope="session")
-def _standing_site(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("standing"))
-    yield site.up("--nodes", "2", "--cpus", "2", settings="kill_grace: 1s\n")
-    site.close()
+@pytest.fixture(scope="module")
+def module_site(tmp_path_factory):
+    """An instance that is not yet started, for a fixture that a module's tests share."""
+    with closing(Site(tmp_path_factory.mktemp("module"))) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def _standing(module_site, request):
+    return module_site.up(settings=request.module.SETTINGS)
 
 
 @pytest.fixture
-def cluster(_standing_site, tmp_path):
+def standing(_standing, tmp_path):
+    """An instance that runs for the whole module, started with the module's SETTINGS."""
+    with _standing.lent(tmp_path) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def _cluster(tmp_path_factory):
+    with closing(Site(tmp_path_factory.mktemp("cluster"))) as site:
+        yield site.up("--nodes", "2", "--cpus", "2", settings="kill_grace: 1s\n")
+
+
+@pytest.fixture
+def cluster(_cluster, tmp_path):
     """A running instance of n0 and n1, two processors each. Tests share it, so they must not restart or change it."""
-    _standing_site.work = tmp_path
-    yield _standing_site
-    _standing_site.cancel_everything()
+    with _cluster.lent(tmp_path) as site:
+        yield site
 
 
 @pytest.fixture
 def sandbox():
     """Private mounts, private accounts, and a network with only loopback. `sandbox.site` is an instance inside it."""
-    sandbox = Sandbox()
-    yield sandbox
-    sandbox.close()
+    with closing(Sandbox()) as sandbox:
+        yield sandbox

@@ -78,6 +78,18 @@ class Site:
         self.run("raccoon", "up", *flags)
         return self
 
+    def reload(self, settings):
+        self.configure(settings)
+        self.run("raccoon", "reload")
+        return self
+
+    @contextlib.contextmanager
+    def lent(self, work):
+        """Lend a running instance to one test, which gets its own working directory and leaves no jobs."""
+        self.work = work
+        yield self
+        self.cancel_everything()
+
     def popen(self, *words, env=None, **options):
         defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.work}
         prefix = [word.format(cwd=options.get("cwd", self.work)) for word in self.prefix]
