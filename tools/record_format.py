@@ -82,8 +82,8 @@ def record(home: Path) -> None:
         (TARGET / "database.sql").write_text("\n".join([*db.iterdump(), f"PRAGMA user_version = {FORMAT};", ""]))
     # As after a reboot, so that the recorded pids mean nothing on the machine that runs the test.
     for claim in TARGET.glob(f"spool/*/{records.CLAIMED}"):
-        tag, _, *process = claim.read_text().split()
-        claim.write_text(" ".join([tag, "another-boot", *process]))
+        tag, _, process = claim.read_text().split(maxsplit=2)
+        claim.write_text(f"{tag} another-boot {process}")
 
 
 if __name__ == "__main__":

@@ -24,11 +24,13 @@ def master_of(instance: Instance) -> str | None:
 
 def connect(master: str, instance: Instance, timeout_seconds: float) -> socket.socket:
     """A socket that leads to the daemon's. Raises ConnectionRefusedError while the daemon is due back."""
-    import subprocess  # slow to import, and not needed on the master
+    # Slow to import, and not needed on the master.
+    import subprocess
+    import tempfile
 
     line = ssh.module_line(sys.executable, "raccoon.rpc.relay", str(instance.home), "master")
     ours, theirs = socket.socketpair()
-    with theirs, open(os.memfd_create("ssh errors"), "rb") as errors:
+    with theirs, tempfile.TemporaryFile() as errors:
         try:
             # In its own session, so that it is still there to cancel a job after Ctrl-C.
             process = subprocess.Popen(

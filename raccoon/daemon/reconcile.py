@@ -10,6 +10,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Sequence
+from typing import BinaryIO
 
 from raccoon.daemon import clock
 from raccoon.daemon.core import Core
@@ -18,7 +19,7 @@ from raccoon.daemon.nodes.job_spec import build_spec, job_tag
 from raccoon.daemon.nodes.leases import Leases
 from raccoon.daemon.shepherd_link import ShepherdLink
 from raccoon.launch.launcher import Launcher
-from raccoon.launch.spool import Attempt
+from raccoon.launch.spool import Attempt, write_spec
 from raccoon.model import transitions
 from raccoon.model.errors import RaccoonError
 from raccoon.model.job import Job, Usage
@@ -119,7 +120,7 @@ class Reconciler:
             elif not self._collect(job, attempt.result()):
                 self._spawn(job, attempt, lock)
 
-    def _spawn(self, job: Job, attempt: Attempt, lock: int) -> None:
+    def _spawn(self, job: Job, attempt: Attempt, lock: BinaryIO) -> None:
         if not attempt.is_claimed():
             if job.state is not State.STARTING:
                 # Its folder was removed under it. It has run, so it must not run again.
@@ -128,7 +129,7 @@ class Reconciler:
                 self._ledger.put(transitions.end(job, None, "", time.time(), usage=Usage()))
                 return
             elif self._leases.prepare(job):
-                attempt.write_spec(build_spec(self._core, job, attempt))
+                write_spec(lock, build_spec(self._core, job, attempt))
             else:
                 return
         self._link(job, attempt, self._launcher.spawn(attempt, lock))

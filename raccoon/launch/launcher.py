@@ -1,14 +1,15 @@
 """Asking the launcher process for shepherds, and replacing it when it has died."""
 
-import os
 import resource
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from typing import BinaryIO
 
 import raccoon.shepherd
 from raccoon.launch.spool import Attempt
+from raccoon.shepherd.records import Request
 
 _PROGRAM = Path(raccoon.shepherd.__file__).with_name("__main__.py")
 _SEND_SECONDS = 5
@@ -35,11 +36,11 @@ class Launcher:
             )
         return process, ours
 
-    def spawn(self, attempt: Attempt, lock: int) -> socket.socket:
+    def spawn(self, attempt: Attempt, lock: BinaryIO) -> socket.socket:
         """Returns a connection to the shepherd to be, which closes if none comes of it."""
         if self._process.poll() is not None:
             self._channel.close()
             self._process, self._channel = self._start()
         with attempt.listen() as control:
-            socket.send_fds(self._channel, [os.fsencode(attempt.folder)], [lock, control.fileno()])
+            Request(attempt.folder, lock.fileno(), control.fileno()).send(self._channel)
             return attempt.connect()

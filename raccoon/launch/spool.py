@@ -12,6 +12,7 @@ import shutil
 import socket
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from raccoon import sockets
 from raccoon.model.errors import Fault, RaccoonError
@@ -49,26 +50,18 @@ class Attempt:
         os.close(claim.claim(self.folder, tag))
 
     @contextlib.contextmanager
-    def lock(self) -> Iterator[int | None]:
-        """The held lock's descriptor, or None if a shepherd has it."""
+    def lock(self) -> Iterator[BinaryIO | None]:
+        """The spec file with its lock held, or None if a shepherd has it."""
         os.makedirs(self.folder, exist_ok=True)
         os.chmod(self.folder, _PASS_THROUGH)
-        descriptor = records.private(self.path(records.LOCK), os.O_RDONLY | os.O_CREAT)
-        try:
+        with open(self.path(records.SPEC), "a+b", opener=records.private) as file:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 held = None
             else:
-                held = descriptor
+                held = file
             yield held
-        finally:
-            os.close(descriptor)
-
-    def write_spec(self, spec: records.Spec) -> None:
-        """Not synced: until the claim exists, it is written afresh for every shepherd."""
-        with open(self.path(records.SPEC), "wb", opener=records.private) as file:
-            file.write(records.encode(spec))
 
     def listen(self) -> socket.socket:
         return sockets.listen(self.path(records.CONTROL), 0o600)
@@ -79,6 +72,15 @@ class Attempt:
     def remove(self) -> None:
         # What a read-only disk keeps is removed at the next start.
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def write_spec(lock: BinaryIO, spec: records.Spec) -> None:
+    """Not synced: until the claim exists, it is written afresh for every shepherd."""
+    # ext4 hurries to the disk whatever is written after a truncation.
+    if lock.tell():
+        lock.truncate(0)
+    lock.write(records.encode(spec))
+    lock.flush()
 
 
 def _is_attempt(entry: Path) -> bool:

@@ -11,26 +11,32 @@ import pwd
 import signal
 import termios
 import warnings  # noqa: F401 - os.execvpe imports it, when the user may no longer be able to read it
-from collections.abc import Iterator
 from typing import NoReturn
 
 from raccoon.shepherd import claim
 from raccoon.shepherd.records import Spec
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-_HIGHEST_DESCRIPTOR = 2**31 - 1
+# A shepherd holds about ten. Before Linux 5.9, and in conda's Python, a range is closed one number at a time.
+_HIGHEST_DESCRIPTOR = 64
 
 
 class _StartError(Exception):
     pass
 
 
-@contextlib.contextmanager
-def _trying_to(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise _StartError(f"cannot {action}: {error.strerror}") from None
+class _TryingTo:
+    """A class, since a generator touches more pages, and every page that this fork touches is copied."""
+
+    def __init__(self, action: str) -> None:
+        self._action = action
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            raise _StartError(f"cannot {self._action}: {error.strerror}") from None
 
 
 def prepare() -> None:
@@ -46,23 +52,23 @@ def prepare() -> None:
 def become(spec: Spec, claim_descriptor: int, error_pipe: int, terminal: int | None) -> NoReturn:
     """Execute the program, or write why not to `error_pipe`, which closes on a successful exec."""
     try:
-        with _trying_to("record the start"):
+        with _TryingTo("record the start"):
             claim.sign(claim_descriptor)
         _leave_shepherd(error_pipe, terminal)
-        with _trying_to(f"become user {spec.user}"):
+        with _TryingTo(f"become user {spec.user}"):
             _assume_identity(spec)
         os.umask(spec.umask)
-        with _trying_to(f"enter the working directory {spec.workdir}"):
+        with _TryingTo(f"enter the working directory {spec.workdir}"):
             os.chdir(spec.workdir)
         if spec.stdout is not None and spec.stderr is not None:
             _redirect(spec.stdout, spec.stderr, spec.append)
         if spec.stdin:
-            with _trying_to(f"read the input file {spec.stdin}"):
+            with _TryingTo(f"read the input file {spec.stdin}"):
                 os.dup2(os.open(spec.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
         argv = _prefer_original(spec.argv, *spec.original) if spec.original else spec.argv
         for number in _IGNORED_BY_PYTHON:
             signal.signal(number, signal.SIG_DFL)
-        with _trying_to(f"run {argv[0]}"):
+        with _TryingTo(f"run {argv[0]}"):
             execute(argv, spec.environment)
     except BaseException as error:
         message = (str(error) or repr(error)).encode("utf-8", "surrogateescape")
@@ -108,7 +114,7 @@ def _redirect(stdout: str, stderr: str, append: bool) -> None:
     # Appending keeps both streams whole when two names lead to one file.
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | (0 if append else os.O_TRUNC)
     for standard, path in ((2, stderr), (1, stdout)):
-        with _trying_to(f"write the output file {path}"):
+        with _TryingTo(f"write the output file {path}"):
             os.dup2(os.open(path, flags, 0o666), standard)
 
 

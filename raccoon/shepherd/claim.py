@@ -1,6 +1,6 @@
 """The claim that makes a start happen at most once, and ending what a dead shepherd left behind.
 
-A claim holds the job's tag and the boot id, and then the pid and start time of the job's first process.
+A claim holds the job's tag and the boot id, and then the /proc `stat` line of the job's first process.
 """
 
 import os
@@ -31,19 +31,18 @@ def claim(folder: str, tag: str) -> int:
 
 def sign(descriptor: int) -> None:
     """Called by the job's first process while it still holds the lock, so that a sweep cannot miss it."""
-    me = processes.inspect(os.getpid())
-    assert me is not None
-    os.write(descriptor, f"{me.pid} {me.start_ticks}".encode())
+    os.write(descriptor, os.read(os.open("/proc/self/stat", os.O_RDONLY), 2048))
 
 
 def sweep(folder: str) -> Exit:
     """Kill the processes of a claimed attempt whose shepherd is gone."""
     with open(f"{folder}/{CLAIMED}", "rb") as file:
-        words = file.read().decode().split()
-    if len(words) >= 2 and words[1] != processes.boot_id():
+        words = file.read().split(maxsplit=2)
+    if len(words) >= 2 and words[1].decode() != processes.boot_id():
         return Exit("lost", "the master was restarted while the job ran", time.time())
     if words:
-        _kill_orphans(tag=words[0], first=(int(words[2]), int(words[3])) if len(words) == 4 else (0, 0))
+        first = processes.from_stat(words[2]) if len(words) == 3 else None
+        _kill_orphans(words[0].decode(), (first.pid, first.start_ticks) if first else (0, 0))
     return Exit("lost", "its shepherd died, so its result is unknown; its processes were ended", time.time())
 
 

@@ -1,23 +1,23 @@
 """The small process that forks shepherds, which is nine times quicker than starting Python for each.
 
-A request is a spool folder's path, with the folder's held lock and its listening control socket. If the launcher
-dies, both close, and the daemon asks a new one. It ends when the daemon does.
+A shepherd that has seen a short job out offers to take another, which spares even the fork. If the launcher or that
+shepherd dies with a request in hand, the request's descriptors close, and the daemon asks again. The launcher ends
+when the daemon does.
 """
 
 import contextlib
 import gc
-import json
 import os
 import resource
+import select
 import signal
 import socket
-import time
 import traceback
 
-from raccoon.shepherd import child, claim, processes, records
-from raccoon.shepherd.supervisor import Supervisor
+from raccoon.shepherd import attempt, child, processes
+from raccoon.shepherd.records import Request
 
-_RETRY_SECONDS = 1
+_IDLE_SECONDS = 1
 
 
 def serve(channel_descriptor: int, open_files: int) -> None:
@@ -26,56 +26,49 @@ def serve(channel_descriptor: int, open_files: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     child.prepare()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    channel = socket.socket(fileno=channel_descriptor)
+    daemon = socket.socket(fileno=channel_descriptor)
+    offers, offering = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
     # Collection would touch, and so copy, every page that the shepherds share.
     gc.freeze()
-    while True:
-        folder, descriptors, _, _ = socket.recv_fds(channel, 8192, 2)
-        if not folder:
-            return
-        if os.fork() == 0:
+    while request := Request.receive(daemon):
+        if not _hand_to_idle_shepherd(offers, request) and os.fork() == 0:
             try:
-                channel.close()
-                _shepherd(os.fsdecode(folder), control=socket.socket(fileno=descriptors[1]))
+                daemon.close()
+                offers.close()
+                _be_shepherd(request, offering)
             except BaseException:
                 traceback.print_exc()
             finally:
                 os._exit(0)
-        for descriptor in descriptors:
-            os.close(descriptor)
+        os.close(request.spec)
+        os.close(request.control)
 
 
-def _shepherd(folder: str, control: socket.socket) -> None:
+def _hand_to_idle_shepherd(offers: socket.socket, request: Request) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            _, (descriptor,), _, _ = socket.recv_fds(offers, 1, 1)
+            with socket.socket(fileno=descriptor) as shepherd, contextlib.suppress(OSError):
+                request.send(shepherd)
+                return True
+    return False
+
+
+def _be_shepherd(request: Request | None, offering: socket.socket) -> None:
     os.setsid()
-    processes.set_name("rc-shepherd")
-    if os.path.exists(f"{folder}/{records.CLAIMED}"):
-        _record(folder, claim.sweep(folder))
-        return
-    with open(f"{folder}/{records.SPEC}", "rb") as file:
-        spec = records.Spec(**json.load(file))
-    _write_users_files(folder, spec)
     processes.become_subreaper()
-    # Kept by name, so that its connections stay open until the result is on disk.
-    supervisor = Supervisor(folder, spec, control, claim.claim(folder, spec.tag))
-    _record(folder, supervisor.run())
+    while request:
+        processes.set_name("rc-shepherd")
+        request = _await_request(offering) if attempt.see_out(request) else None
 
 
-def _write_users_files(folder: str, spec: records.Spec) -> None:
-    for name, text in spec.files.items():
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{folder}/{name}")
-        with open(f"{folder}/{name}", "wb", opener=records.private) as file:
-            file.write(text.encode("utf-8", "surrogateescape"))
-            os.fchmod(file.fileno(), 0o500)
-            os.fchown(file.fileno(), spec.uid, -1)
-
-
-def _record(folder: str, result: records.Exit) -> None:
-    """On a full disk, keep the result until there is room for it."""
-    while os.path.isdir(folder):
-        try:
-            records.write_durably(f"{folder}/{records.EXIT}", records.encode(result))
-        except OSError:
-            time.sleep(_RETRY_SECONDS)
-        else:
-            return
+def _await_request(offering: socket.socket) -> Request | None:
+    processes.set_name("rc-idle")
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with ours:
+        with theirs, contextlib.suppress(OSError):
+            socket.send_fds(offering, [b"."], [theirs.fileno()])
+        select.select([ours], [], [], _IDLE_SECONDS)
+        # A request has now either arrived, or is refused to the launcher.
+        ours.shutdown(socket.SHUT_RD)
+        return Request.receive(ours)

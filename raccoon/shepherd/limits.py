@@ -12,7 +12,8 @@ SAMPLE_SECONDS = 1.0
 class Meter:
     def __init__(self, memory_bytes: int, cpu_seconds: float) -> None:
         self._memory_limit, self._cpu_limit = memory_bytes, cpu_seconds
-        self._peak_bytes = 0
+        self._peak_bytes = self._largest_reaped_bytes = 0
+        self._reaped_seconds = 0.0
 
     @property
     def has_limits(self) -> bool:
@@ -20,7 +21,6 @@ class Meter:
 
     def breach(self) -> str | None:
         """Take a sample, and say which limit it is over."""
-        reaped_seconds, _ = self.totals()
         tree = processes.descendants([os.getpid()])
         memory = sum(process.resident_bytes for process in tree)
         if memory > self._peak_bytes:
@@ -29,11 +29,14 @@ class Meter:
             self._peak_bytes = max(self._peak_bytes, memory)
         if 0 < self._memory_limit < memory:
             return f"it used {format_size(memory)}, over its memory limit of {format_size(self._memory_limit)}"
-        if 0 < self._cpu_limit < reaped_seconds + sum(process.cpu_seconds for process in tree):
+        if 0 < self._cpu_limit < self._reaped_seconds + sum(process.cpu_seconds for process in tree):
             return f"it reached its CPU-time limit of {format_duration(self._cpu_limit)}"
         return None
 
+    def add_reaped(self, usage: resource.struct_rusage) -> None:
+        self._reaped_seconds += usage.ru_utime + usage.ru_stime
+        self._largest_reaped_bytes = max(self._largest_reaped_bytes, usage.ru_maxrss * 1024)
+
     def totals(self) -> tuple[float, int]:
         """CPU seconds and peak bytes of the processes that have ended."""
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime, max(self._peak_bytes, usage.ru_maxrss * 1024)
+        return self._reaped_seconds, max(self._peak_bytes, self._largest_reaped_bytes)

@@ -2,15 +2,20 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 from collections.abc import Iterable
 from typing import NamedTuple
 
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+# Called by number, because conda's Python is built without it.
+_SYS_PIDFD_SEND_SIGNAL = 424
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl, _syscall = _libc.prctl, _libc.syscall
 
 
 class Process(NamedTuple):
@@ -31,10 +36,10 @@ def become_subreaper() -> None:
 
 def set_name(name: str) -> None:
     """Name the calling thread for ps and top."""
-    with open("/proc/thread-self/comm", "wb") as file:
-        file.write(name.encode())
+    _prctl(_PR_SET_NAME, name.encode())
 
 
+@functools.cache
 def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id", "rb") as file:
         return file.read().decode().strip()
@@ -50,10 +55,14 @@ def _read(pid: int, name: str) -> bytes:
 
 
 def inspect(pid: int) -> Process | None:
-    # The name in parentheses may hold anything, even a parenthesis.
-    fields = _read(pid, "stat").rpartition(b")")[2].split()
-    if not fields:
+    return from_stat(_read(pid, "stat"))
+
+
+def from_stat(line: bytes) -> Process | None:
+    if not line.endswith(b"\n"):
         return None
+    # The name in parentheses may hold anything, even a parenthesis.
+    pid, fields = int(line.partition(b" ")[0]), line.rpartition(b")")[2].split()
     cpu_seconds = sum(map(int, fields[11:15])) / _TICKS_PER_SECOND
     # A leader that has exited shows as a zombie while its other threads run on.
     state = "S" if fields[0] == b"Z" and int(fields[17]) > 1 else fields[0].decode()
@@ -90,11 +99,12 @@ def proportional_bytes(process: Process) -> int:
 def send(processes: Iterable[Process], signum: int) -> None:
     """Signal exactly these processes, never a stranger that has since been given one of their pids."""
     for process in processes:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            handle = os.pidfd_open(process.pid)
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            handle = os.open(f"/proc/{process.pid}", os.O_RDONLY | os.O_DIRECTORY)
             try:
-                if (now := inspect(process.pid)) and now.start_ticks == process.start_ticks:
-                    signal.pidfd_send_signal(handle, signum)
+                is_same = (now := inspect(process.pid)) and now.start_ticks == process.start_ticks
+                if is_same and _syscall(*map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, handle, signum, 0, 0))):
+                    raise OSError(ctypes.get_errno(), f"cannot signal process {process.pid}")
             finally:
                 os.close(handle)
 

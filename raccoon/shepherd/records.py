@@ -5,18 +5,34 @@ A shepherd can be older than the daemon that collects it, so a later format may 
 
 import json
 import os
+import socket
 from typing import NamedTuple
 
 SPOOL_FORMAT = 1
 
-LOCK = "lock"  # held for as long as a shepherd lives
-SPEC = "spec"
+SPEC = "spec"  # locked for as long as the attempt has a shepherd
 CLAIMED = "claimed"  # once it exists, the program is never started again
 EXIT = "exit"
 CONTROL = "control"  # the daemon's socket
 TERMINAL = "terminal"  # the socket that an interactive job's user attaches to
 
 TAG_VARIABLE = "RACCOON_JOB_TAG"
+
+
+class Request(NamedTuple):
+    """For a shepherd, with the descriptors of the folder's locked spec and of its listening control socket."""
+
+    folder: str
+    spec: int
+    control: int
+
+    def send(self, channel: socket.socket) -> None:
+        socket.send_fds(channel, [os.fsencode(self.folder)], [self.spec, self.control])
+
+    @classmethod
+    def receive(cls, channel: socket.socket) -> "Request | None":
+        folder, descriptors, _, _ = socket.recv_fds(channel, 8192, 2)
+        return cls(os.fsdecode(folder), *descriptors) if folder else None
 
 
 class Spec(NamedTuple):

@@ -27,6 +27,7 @@ class Supervisor:
     def __init__(self, folder: str, spec: Spec, control: socket.socket, claim: int) -> None:
         self._folder, self._spec, self._control, self._claim = folder, spec, control, claim
         self._selector = selectors.PollSelector()
+        self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._daemons: dict[socket.socket, bytes] = {}
         self._meter = Meter(spec.memory_bytes, spec.cpu_seconds)
         self._wall_seconds = spec.wall_seconds
@@ -54,16 +55,24 @@ class Supervisor:
         self._read_start_error()
         return self._result()
 
+    def close(self) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        for descriptor in (self._wake, self._waker, self._claim):
+            os.close(descriptor)
+        for daemon in self._daemons:
+            daemon.close()
+        self._selector.close()
+
     def _listen(self) -> None:
-        wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
-        self._selector.register(wake, selectors.EVENT_READ, lambda: self._on_signals(os.read(wake, 4096)))
+        self._selector.register(self._wake, selectors.EVENT_READ, self._on_signals)
         self._selector.register(self._control, selectors.EVENT_READ, self._accept)
 
-    def _on_signals(self, numbers: bytes) -> None:
-        if signal.SIGTERM in numbers:
+    def _on_signals(self) -> None:
+        if signal.SIGTERM in os.read(self._wake, 4096):
             self._stop("lost", "its shepherd was told to end, as when the master shuts down")
 
     def _hang_up(self) -> None:
@@ -191,7 +200,8 @@ class Supervisor:
     def _reap(self) -> bool:
         """Whether any process is left. Every descendant of a subreaper leads back to one of its children."""
         try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                self._meter.add_reaped(ended[2])
                 if ended[0] == self._pid and self._status is None:
                     self._status = ended[1]
                     self._stop_clock()

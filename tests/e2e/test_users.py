@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+from contextlib import closing
 
 import pytest
 
@@ -40,13 +41,12 @@ class Machine:
 
 @pytest.fixture(scope="module")
 def machine():
-    sandbox = Sandbox()
-    sandbox.site.configure("kill_grace: 1s\nadministrators: [ops]\nallow_root_jobs: false\n")
-    # A group, a variable and a descriptor of the daemon's, none of which a job may get.
-    start = "exec 7</etc/passwd; umask 077; DAEMON_SECRET=1 setpriv --groups 4242 raccoon up --nodes 1 --cpus 8"
-    sandbox.site.run("sh", "-c", start)
-    yield Machine(sandbox)
-    sandbox.close()
+    with closing(Sandbox()) as sandbox:
+        sandbox.site.configure("kill_grace: 1s\nadministrators: [ops]\nallow_root_jobs: false\n")
+        # A group, a variable and a descriptor of the daemon's, none of which a job may get.
+        start = "exec 7</etc/passwd; umask 077; DAEMON_SECRET=1 setpriv --groups 4242 raccoon up --nodes 1 --cpus 8"
+        sandbox.site.run("sh", "-c", start)
+        yield Machine(sandbox)
 
 
 def test_a_job_has_exactly_its_users_identity(machine):

@@ -38,8 +38,8 @@ def _start(ours: Raccoon, theirs: Slurm) -> Row:
     chance = random.Random(1)
 
     def delay(system: Raccoon | Slurm) -> float:
-        # At a random moment, since Slurm works in rounds of a second.
-        time.sleep(chance.uniform(0.1, 1.1))
+        # Once no idle shepherd is left, and at a random moment, since Slurm works in rounds of a second.
+        time.sleep(chance.uniform(1.1, 2.1))
         return system.start_delay(*system.SUBMIT)
 
     our, their = medians(31, lambda: delay(ours), lambda: delay(theirs))

@@ -24,6 +24,7 @@ _CLIENTS = 3
 _MOST_UNFINISHED = 24
 _PATIENCE_SECONDS = 120
 _MARK = "CRASH_CAMPAIGN_JOB"
+_NAMES = {"launcher": ("rc-launcher",), "shepherd": ("rc-shepherd", "rc-idle")}
 _JOB = """
 echo $RACCOON_JOB_ID >> starts/$1
 [ $4 = stray ] && (setsid sleep 3600 &)
@@ -121,7 +122,7 @@ class Campaign:
             self._start_daemon()
         else:
             try:
-                chance.choice([process for process in self._processes() if process.name() == f"rc-{victim}"]).kill()
+                chance.choice([process for process in self._processes() if process.name() in _NAMES[victim]]).kill()
             except (IndexError, psutil.NoSuchProcess):
                 return False
         self.kills[victim] += 1
@@ -164,7 +165,6 @@ class Campaign:
 
 def _cancel(client: Client, submission: Submission) -> None:
     assert submission.job_id is not None
-
     submission.cancelled = True
     try:
         client.cancel(submission.job_id)
