@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from raccoon import __version__
 from raccoon.model.errors import RaccoonError
-from raccoon.model.text import printable
+from raccoon.model.text import TYPOGRAPHIC_DASHES, printable
 
 if TYPE_CHECKING:
     from raccoon.client.connection import Connection
@@ -22,7 +22,6 @@ T = TypeVar("T")
 
 REFUSED = 1
 WRONG_USAGE = 2
-_TYPOGRAPHIC_DASHES = tuple("\u2010\u2011\u2012\u2013\u2014\u2015\u2212")
 
 
 def _help_width() -> int:
@@ -60,8 +59,8 @@ class Parser(argparse.ArgumentParser):
 
     def _refuse_dashes(self, words: Sequence[object]) -> None:
         for word in words:
-            if isinstance(word, str) and word.startswith(_TYPOGRAPHIC_DASHES):
-                flag = word.lstrip("".join(_TYPOGRAPHIC_DASHES) + "-")
+            if isinstance(word, str) and word.startswith(tuple(TYPOGRAPHIC_DASHES)):
+                flag = word.lstrip(TYPOGRAPHIC_DASHES + "-")
                 plain = f"--{flag}" if f"--{flag.partition('=')[0]}" in self._option_string_actions else f"-{flag}"
                 self._fail(f"{word} starts with a typographic dash, as pasted from a web page; retype it as {plain}")
 

@@ -2,10 +2,9 @@
 
 import os
 import pwd
-import shutil
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raccoon.cli.command import say
 from raccoon.cli.job_options import Begin, settle_begin
@@ -13,7 +12,6 @@ from raccoon.cli.login_shell import login_shell
 from raccoon.cli.script_file import ScriptFile
 from raccoon.cli.shims import is_shim
 from raccoon.client import submission
-from raccoon.client.connection import Connection
 from raccoon.model.errors import RaccoonError
 from raccoon.model.nodespec import parse_nodespec
 from raccoon.model.request import MAX_SCRIPT_BYTES
@@ -24,6 +22,9 @@ from raccoon.scripts.reading import read_script
 from raccoon.scripts.step import COMMAND_LINE, Note, Reading, Step
 from raccoon.scripts.translation import Setting, translate
 from raccoon.scripts.variables import at_submission
+
+if TYPE_CHECKING:
+    from raccoon.client.connection import Connection
 
 _MOST_NOTES = 40
 _SHELL_SUFFIXES = (".sh", ".bash")
@@ -65,7 +66,7 @@ class ScriptJobs:
         return self._fields[index] | step.stated | {"dialect": self.dialect or None, "argv": self._command(step)}
 
     def prepare(
-        self, connection: Connection, variables: Mapping[str, str], index: int, earlier_ids: Sequence[str]
+        self, connection: "Connection", variables: Mapping[str, str], index: int, earlier_ids: Sequence[str]
     ) -> dict[str, Any]:
         """The struct that submits one step. `variables` are set on top of all others."""
         step, fields, folder = self.steps[index], self._fields[index], submission.current_folder()
@@ -113,7 +114,7 @@ class ScriptJobs:
         if any(size % fields.get("cpus_per_task", 1) for size in sizes):
             del fields["cpus_per_task"]
 
-    def _keep_counted_resources(self, connection: Connection, step: Step, fields: dict[str, Any]) -> None:
+    def _keep_counted_resources(self, connection: "Connection", step: Step, fields: dict[str, Any]) -> None:
         """Whether `matlab=1` means anything depends on the site."""
         if names := fields.get("resources", {}).keys() - self._flags.get("resources", {}).keys():
             unknown = names - connection.call("resources").keys()
@@ -129,7 +130,7 @@ class ScriptJobs:
             text = body.with_interpreter(text, step.shell, login_shell(), shell_wins=self.dialect == "sge")
         if (interpreter := body.interpreter_of(text)) and not os.path.exists(interpreter):
             warn(f"the job fails unless its interpreter {interpreter[:80]} is on the nodes; it is not here", 1)
-        if (line := body.line_calling_srun(text)) and not is_shim(shutil.which("srun")):
+        if (line := body.line_calling_srun(text)) and not _has_srun_shim():
             warn(
                 "srun is Slurm's; use mpirun or bpsh, or put the look-alike from `raccoon shims DIR` on your PATH", line
             )
@@ -149,6 +150,12 @@ class ScriptJobs:
             for line, text in sorted(notes)[:_MOST_NOTES]
         ]
         return "\n".join(lines + [f"and {len(notes) - _MOST_NOTES:,} more"] * (len(notes) > _MOST_NOTES))
+
+
+def _has_srun_shim() -> bool:
+    import shutil  # slow to import, and seldom needed
+
+    return is_shim(shutil.which("srun"))
 
 
 def _remove(fields: dict[str, Any], *keys: str) -> None:

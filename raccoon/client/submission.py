@@ -66,7 +66,7 @@ def prepare(argv: Sequence[Word], environment: Mapping[str, str] | None, fields:
     job["argv"] = [os.fsdecode(word) for word in argv]
     search_path = variables.get("PATH", os.defpath)
     return {
-        "umask": _umask(),
+        "umask": current_umask(),
         "token": os.urandom(16).hex(),
         **exact_fields(job),
         "argv": [exact(word) for word in argv],
@@ -89,7 +89,7 @@ def _decoded(variable: tuple[str | bytes, object]) -> tuple[str, str]:
     return os.fsdecode(name), os.fsdecode(value) if isinstance(value, bytes) else str(value)
 
 
-def _umask() -> int:
+def current_umask() -> int:
     # os.umask can only be read by setting it, which another thread might see.
     with open("/proc/self/status", "rb") as file:
         return int(file.read().partition(b"Umask:")[2].split(maxsplit=1)[0], 8)

@@ -121,9 +121,9 @@ def recent(db: sqlite3.Connection, since: float, after: tuple[int, int] = (0, 0)
     return _select(db, "WHERE (live OR ended_at >= ?) AND (number, task) > (?, ?) ORDER BY number, task", since, *after)
 
 
-def finished(db: sqlite3.Connection, since: float, until: float) -> Iterator[Job]:
-    """Finished jobs in the order in which they ended."""
-    return _select(db, "WHERE NOT live AND ended_at >= ? AND ended_at < ? ORDER BY ended_at", since, until)
+def last_finished(db: sqlite3.Connection, count: int) -> list[Job]:
+    """Newest first."""
+    return list(_select(db, "WHERE NOT live ORDER BY ended_at DESC LIMIT ?", count))
 
 
 def named(db: sqlite3.Connection, number: int, task: int, after: tuple[int, int] = (0, 0)) -> Iterator[Job]:

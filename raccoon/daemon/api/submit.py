@@ -82,9 +82,8 @@ class Submitter:
             rest = first[3:]
             change.add([Job._make((format_id(number, task), number, task, *rest)) for task in tasks])
             result = {"id": str(number), "notices": notices}
-            if request.array:
-                # Half of a large array's cost comes after it is on disk.
-                change.on_durable = lambda: answer.set_result(result)
+            # Half of a large array's cost comes after it is on disk.
+            change.on_durable = lambda: answer.set_result(result)
         return result
 
     def _paths_may_yet_appear(self, request: JobRequest) -> bool:

@@ -5,8 +5,6 @@ import functools
 import os.path
 from collections.abc import Iterable
 
-from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
-
 from raccoon.config.nodes import Allow
 from raccoon.daemon.core import Core
 from raccoon.daemon.nodes.job_files import runs_on_node
@@ -15,6 +13,7 @@ from raccoon.model.lease import Action
 from raccoon.model.request import JobRequest
 from raccoon.model.rules import Closure, NodeLimit, Quota
 from raccoon.model.text import counted
+from raccoon.node_names import fold
 from raccoon.policy.hours import closed_spans
 
 DEFAULT_HOSTED_JOBS = 256
@@ -67,7 +66,7 @@ class Restrictions:
                     and entry.available.action in (Action.KILL, Action.REQUEUE)
                 ):
                     names = frozenset(entry.names)
-                    label = f"the owner's time on {NodeSet.fromlist(entry.names, resolver=RESOLVER_NOGROUP)}"
+                    label = f"the owner's time on {fold(entry.names)}"
                     spans = closed_spans(entry.available.conditions(), now)
                     self._closed += [Closure(names, start, end, label) for start, end in spans]
         return self._closed
