@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from raccoon.cli import node_lists
 from raccoon.cli.command import REFUSED, Parser, run
-from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation, Place
 
 # In the C locale, tar's patterns match any bytes.
@@ -65,9 +64,7 @@ def _locate(word: str, allocation: Allocation) -> Location:
     nodes, colon, path = word.partition(":")
     if not colon or not nodes or "/" in nodes:
         return Location([], word)
-    if not (places := list(dict.fromkeys(node_lists.select(nodes, allocation)))):
-        raise RaccoonError(f"no node matches {nodes}; `bpstat` shows their states")
-    return Location(places, path or ".")
+    return Location(list(dict.fromkeys(node_lists.select_some(nodes, allocation))), path or ".")
 
 
 def _copy(source: Location, target: Location, options: argparse.Namespace, must_be_folder: bool) -> bool:

@@ -16,10 +16,11 @@ from raccoon.cli.remote_command import exit_as, launch_here, run_on
 from raccoon.client.submission import exact
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation
+from raccoon.model.text import TYPOGRAPHIC_DASHES
 from raccoon.node.output import Layout
 
 _TAKES_VALUE = re.compile(r"-[aAnNLpsdt]*[bIOE]|--(?:stdin|stdout|stderr)")
-_OPTION = re.compile(r"-(?!1\b).+|[\u2010-\u2015\u2212].*")
+_OPTION = re.compile(rf"-(?!1\b).+|[{TYPOGRAPHIC_DASHES}].*")
 
 
 def build_parser() -> Parser:
@@ -89,9 +90,7 @@ def execute(words: list[str]) -> NoReturn:
     if nodes is None and job is None:
         parser.error("outside a job, name the nodes and then the command, as in `bpsh 0 hostname`")
     allocation = job or node_lists.whole_cluster()
-    places = node_lists.select("all" if nodes is None else nodes, allocation)
-    if not places:
-        raise RaccoonError(f"no node matches {nodes}; `bpstat` shows their states")
+    places = node_lists.select_some("all" if nodes is None else nodes, allocation)
     unused = os.devnull if options.no_streams else None
     files = tuple(exact(path) if path else unused for path in (options.stdin, options.stdout, options.stderr))
     layout = Layout(

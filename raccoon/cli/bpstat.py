@@ -4,7 +4,7 @@ import argparse
 import itertools
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from raccoon.cli import node_lists
@@ -13,6 +13,7 @@ from raccoon.cli.table import print_table
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation, Place
 from raccoon.model.node import MASTER_NUMBER
+from raccoon.node_names import fold
 
 _UPDATE_SECONDS = 2
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -64,14 +65,18 @@ def _chosen(nodes: Sequence[Node], options: argparse.Namespace) -> list[Node]:
     return chosen[::-1] if options.reverse else chosen
 
 
+def _number_ranges(numbers: Iterable[int]) -> str:
+    """Such as `0-3,7`."""
+    runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
 def _print_compact(nodes: Sequence[Node]) -> None:
     rows = []
     for (state, jobs, reason), alike in itertools.groupby(nodes, lambda n: (n["state"], n["jobs"], n["reason"])):
-        run_of_nodes = list(alike)
-        numbers = sorted({node["number"] for node in run_of_nodes})
-        spans = ([n for _, n in span] for _, span in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0]))
-        listed = ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
-        rows.append((listed, node_lists.fold(node["name"] for node in run_of_nodes), state, ",".join(jobs), reason))
+        names = {node["number"]: node["name"] for node in alike}
+        rows.append((_number_ranges(names), fold(names.values()), state, ",".join(jobs), reason))
     print_table(["Node(s)", "Name(s)", "Status", "Jobs", "Reason"], rows, ["Jobs"])
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from raccoon.cli.table import local_time, print_fields, print_table
 from raccoon.model.text import printable
 from raccoon.model.units import format_duration, format_size
+from raccoon.node_names import fold
 
 _LONGEST_INDICES = 16
 _format_limit = functools.cache(format_duration)
@@ -26,14 +27,8 @@ def _array_row(job: Record) -> tuple[object, ...]:
     summary = ", ".join(f"{count:,} {state}" for state, count in sorted(job["tasks"].items(), reverse=True))
     indices = job["array"] if len(job["array"]) <= _LONGEST_INDICES else "..."
     return (
-        *(job["id"].partition("_")[0], job["name"], job["user"], job["queue"]),
-        *(
-            _leading_state(job["tasks"]),
-            job["processors"],
-            "",
-            format_duration(job["wall_seconds"]),
-            f"array {indices}: {summary}",
-        ),
+        *(job["id"].partition("_")[0], job["name"], job["user"], job["queue"], _leading_state(job["tasks"])),
+        *(job["processors"], "", _format_limit(job["wall_seconds"]), f"array {indices}: {summary}"),
     )
 
 
@@ -51,14 +46,13 @@ def _row(job: Record, now: float) -> tuple[object, ...]:
 
 
 def _nodes(job: Record) -> str:
-    if len(names := set(job["task_nodes"])) < 3:
-        return ",".join(sorted(names))
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
-
-    return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
+    names = set(job["task_nodes"])
+    # A short list is not worth loading ClusterShell for.
+    return ",".join(sorted(names)) if len(names) < 3 else fold(names)
 
 
 def print_detail(job: Record) -> None:
+    moved = f" (moved from {job['requested_queue']})" if job["requested_queue"] != job["queue"] else ""
     print_fields(
         [
             ("Job", job["id"]),
@@ -68,10 +62,7 @@ def print_detail(job: Record) -> None:
             ("Exit status", job["exit_code"]),
             ("Signal", job["signal"]),
             ("User", f"{job['user']} (group {job['group']})"),
-            (
-                "Queue",
-                job["queue"] + (f" (moved from {asked})" if (asked := job["requested_queue"]) != job["queue"] else ""),
-            ),
+            ("Queue", job["queue"] + moved),
             ("Project", job["project"]),
             ("Command", job["argv"] and shlex.join(job["argv"])),
             ("Directory", job["workdir"]),

@@ -9,13 +9,12 @@ from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import ALLOCATION_FILE, Allocation, Place
 from raccoon.model.node import MASTER_NUMBER, NodeState
 from raccoon.model.text import suggestion
+from raccoon.node_names import expand, fold, terms_of
 
 MASTER = Place("master", MASTER_NUMBER, "local")
 _STATES = "|".join(NodeState)
 _STATE_WORD = re.compile(rf"all(?:(not)?({_STATES}|boot|error))?")
 _NUMBERS = re.compile(r"(-1|[0-9]{1,9})(?:-([0-9]{1,9}))?")
-_TERM = re.compile(r"(?:[^,\[]|\[[^\]]*\]?)+")
-_MOST_NAMES = 100_000
 
 
 def job_folder() -> str:
@@ -53,11 +52,11 @@ def is_node_list(word: str, places: Iterable[Place]) -> bool:
 
     def is_known(term: str) -> bool:
         try:
-            return bool(_NUMBERS.fullmatch(term) or _STATE_WORD.fullmatch(term)) or known.issuperset(_names(term))
+            return bool(_NUMBERS.fullmatch(term) or _STATE_WORD.fullmatch(term)) or known.issuperset(expand(term))
         except RaccoonError:
             return False
 
-    terms = _TERM.findall(word)
+    terms = terms_of(word)
     return bool(terms) and all(map(is_known, terms))
 
 
@@ -66,7 +65,7 @@ def select(word: str, allocation: Allocation) -> list[Place]:
     by_name = {MASTER.name: MASTER} | {place.name: place for place in allocation.places}
     by_number = {place.number: place for place in by_name.values()} | {MASTER_NUMBER: MASTER}
     chosen = []
-    for term in _TERM.findall(word) or [word]:
+    for term in terms_of(word) or [word]:
         try:
             if term in by_name and not term.isdigit():
                 chosen.append(by_name[term])
@@ -78,10 +77,16 @@ def select(word: str, allocation: Allocation) -> list[Place]:
                     raise RaccoonError(f"the range {term} runs backwards; write {last}-{first}")
                 chosen += [by_number[number] for number in range(first, last + 1)]
             else:
-                chosen += [by_name[name] for name in _names(term)]
+                chosen += [by_name[name] for name in expand(term)]
         except KeyError as error:
             raise _unknown(str(error.args[0]), allocation) from None
     return chosen
+
+
+def select_some(word: str, allocation: Allocation) -> list[Place]:
+    if not (places := select(word, allocation)):
+        raise RaccoonError(f"no node matches {word}; `bpstat` shows their states")
+    return places
 
 
 def _unknown(name: str, allocation: Allocation) -> RaccoonError:
@@ -90,31 +95,6 @@ def _unknown(name: str, allocation: Allocation) -> RaccoonError:
         return RaccoonError(f"node {name:.80} is not in this job's allocation, which is {held}")
     nearest = suggestion(name[:80], [place.name for place in allocation.places])
     return RaccoonError(f"there is no node {name:.80} (`bpstat` lists them){nearest}")
-
-
-def _names(term: str) -> Sequence[str]:
-    if "[" not in term:
-        return [term]
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
-    from ClusterShell.RangeSet import RangeSetException
-
-    # ClusterShell writes a range out as it parses it.
-    count = 1
-    for bracket in re.findall(r"\[([^\]]*)", term):
-        spans = re.findall(r"([0-9]{1,18}) *(?:- *([0-9]{1,18}))?", bracket)
-        count *= sum(abs(int(last or first) - int(first)) + 1 for first, last in spans)
-    if count > _MOST_NAMES:
-        raise RaccoonError(f"{term[:80]!r} is over the limit of {_MOST_NAMES:,} nodes")
-    try:
-        return list(NodeSet(term, resolver=RESOLVER_NOGROUP))
-    except (NodeSetException, RangeSetException):
-        raise RaccoonError(f"cannot read the node range {term[:80]!r}; write it as n[0-3]") from None
-
-
-def fold(names: Iterable[str]) -> str:
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
-
-    return str(NodeSet.fromlist(list(names), resolver=RESOLVER_NOGROUP))
 
 
 def names_in_cluster(words: Sequence[str]) -> list[str]:

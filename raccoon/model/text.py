@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+# What web pages and word processors put in place of a hyphen.
+TYPOGRAPHIC_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"
+
 
 def from_bytes(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")

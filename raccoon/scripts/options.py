@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from raccoon.model.errors import RaccoonError
-from raccoon.model.text import suggestion
+from raccoon.model.text import TYPOGRAPHIC_DASHES, suggestion
 from raccoon.scripts.step import Note, Step
 
-DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"
 _CURLY_QUOTES = re.compile("(?:^|=)[\u2018\u2019\u201c\u201d]")
 _QUOTED = r"""\\.|"[^"]*"|'[^']*'"""
 
@@ -125,7 +124,7 @@ def _plain_words(words: deque[str]) -> list[str]:
 
 def _stray(step: Step, words: deque[str], syntax: Syntax) -> None:
     stray = _plain_words(words)
-    if pasted := next((word for word in stray if word.startswith(tuple(DASHES))), None):
+    if pasted := next((word for word in stray if word.startswith(tuple(TYPOGRAPHIC_DASHES))), None):
         raise RaccoonError(f"{pasted[:40]} starts with a typographic dash, as pasted from a web page; retype it")
     text = " ".join(stray)
     if not syntax.tolerates_stray_words or "=" in text:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from raccoon.scripts.options import DASHES
+from raccoon.model.text import TYPOGRAPHIC_DASHES
 from raccoon.scripts.step import Note, Reading, Step
 
 MAX_DIRECTIVES = 10_000
@@ -28,7 +28,7 @@ DIALECTS = {
     "pbs": Dialect("#PBS", "pbs", r"#PBS(?=[\s-])", indented=True),
     "slurm": Dialect("#SBATCH", "slurm", r"#SBATCH(?=[\s-])"),
     "lsf": Dialect("#BSUB", "lsf", r"#BSUB(?=[\s-])", indented=True),
-    "sge": Dialect("#$", "grid_engine", r"#\$", rf"\s*[-{DASHES}][A-Za-z]", anywhere=True),
+    "sge": Dialect("#$", "grid_engine", r"#\$", rf"\s*[-{TYPOGRAPHIC_DASHES}][A-Za-z]", anywhere=True),
     "loadleveler": Dialect("# @", "loadleveler", r"#\s*@", _LOADLEVELER_SIGN, anywhere=True, indented=True),
 }
 _DIRECTIVE = re.compile(r"(\s*)(?:" + "|".join(f"(?P<{name}>{d.directive})" for name, d in DIALECTS.items()) + ")")

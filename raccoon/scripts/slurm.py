@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from raccoon.model.errors import RaccoonError
 from raccoon.model.request import DEPENDENCY_KINDS
+from raccoon.node_names import expand, terms_of
 from raccoon.scripts import values
 from raccoon.scripts.options import (
     ALREADY_SO,
@@ -128,18 +129,12 @@ def _constraint(step: Step, text: str) -> None:
 def parse_hosts(text: str) -> list[str]:
     """`n[01-03,7],login`."""
     hosts: list[str] = []
-    for term in re.findall(r"(?:[^,\[]|\[[^\]]*\]?)+", text):
-        match = re.fullmatch(r"([\w.-]+)(?:\[([0-9,-]+)\]([\w.-]*))?", term)
-        if match is None:
+    for term in terms_of(text):
+        if not re.fullmatch(r"[\w.,\[\]-]+", term):
             raise RaccoonError(f"{term[:40]!r} is not a list of nodes; write it as n1,n[3-5]")
-        hosts += [] if match[2] else [term]
-        for span in match[2].split(",") if match[2] else ():
-            low, _, high = span.partition("-")
-            first = values.count(low, 0)
-            numbers = range(first, values.count(high or low, first) + 1)
-            if len(hosts) + len(numbers) > _MOST_HOSTS:
-                raise RaccoonError(f"the list is over the limit of {_MOST_HOSTS:,} nodes")
-            hosts += (f"{match[1]}{number:0{len(low)}}{match[3]}" for number in numbers)
+        hosts += expand(term)
+        if len(hosts) > _MOST_HOSTS:
+            raise RaccoonError(f"the list is over the limit of {_MOST_HOSTS:,} nodes")
     return list(dict.fromkeys(hosts))
 
 

@@ -45,6 +45,7 @@ def test_node_lists(cluster, nodes, expected):
         (["1-0", "true"], 1, "runs backwards"),
         (["0-999999999", "true"], 1, "there is no node 2"),
         (["n[0-99999999999]", "true"], 1, "over the limit"),
+        (["n[0-1_000_000]", "true"], 1, "cannot read the node range"),
         (["n[0-", "true"], 1, "cannot read the node range"),
         (["allnotup", "true"], 1, "no node matches"),
         (["true"], 2, "outside a job, name the nodes"),

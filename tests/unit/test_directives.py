@@ -15,7 +15,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raccoon.cli import cmsubmit
-from raccoon.cli.command import run
 from raccoon.scripts import grid_engine, loadleveler, lsf, pbs, slurm
 from tests.harness import ROOT, shared_data
 
@@ -35,7 +34,7 @@ def read(content, *flags):
             contextlib.redirect_stderr(stderr),
             pytest.raises(SystemExit) as ending,
         ):
-            run(cmsubmit._submit)
+            cmsubmit.main()
     answer = json.loads(stdout.getvalue() or "{}")
     return SimpleNamespace(status=ending.value.code, said=stderr.getvalue(), answer=answer)
 
@@ -118,6 +117,7 @@ def test_real_headers_are_read_as_they_are_labelled():
         ("#SBATCH -N2 -n3 -c2", {"processors": 6, "nodespec": "1:ppn=4+1:ppn=2", "cpus_per_task": 2}),
         ("#SBATCH -n 4 --gres=gpu:2", {"nodespec": "1:ppn=4:gpus=2", "nodes": None}),
         ("#SBATCH -w n[08-09] -C 'a&b' --exclusive=user", {"nodespec": "n08:ppn=1+n09:ppn=1#a#b#excl"}),
+        ("#SBATCH -w r[1-2]n[1,3]", {"nodespec": "r1n1:ppn=1+r1n3:ppn=1+r2n1:ppn=1+r2n3:ppn=1"}),
         ("#SBATCH -d afterok:1:2_3,singleton", after(afterok=["1", "2_3"], singleton=[])),
         ("#SBATCH --job='a b' --nice -5 --mail-user=", {"name": "a b", "mail_to": None}),
         ("#SBATCH --begin=now+2hours", begins("2025-01-15T14:00:00")),
