@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import socket
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from raccoon.config.values import WORD_PATTERN, NameBudget
 from raccoon.instance import Instance
 from raccoon.model.errors import RaccoonError
 from raccoon.model.units import format_size
+from raccoon.rpc.node_socket import host_name
 
 MAX_FILE_BYTES = 1024 * 1024
 _SECTION = "expected `key: value` lines, with a space after each colon"
@@ -121,7 +121,7 @@ def read_layout(instance: Instance) -> dict[str, int | None]:
 def _local_nodes(instance: Instance) -> NodeRange:
     layout = read_layout(instance)
     count = layout.get("nodes")
-    names = tuple(f"n{number}" for number in range(count)) if count else (socket.gethostname().split(".")[0].lower(),)
+    names = tuple(f"n{number}" for number in range(count)) if count else (host_name(),)
     try:
         return NodeRange(names=names, transport="local", cpus=layout.get("cpus"))
     except pydantic.ValidationError:

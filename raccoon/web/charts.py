@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from raccoon.turns import in_turns
 from raccoon.web import wording
 from raccoon.web.history import MAX_SAMPLES, Figures
 from raccoon.web.snapshot import Snapshot
-from raccoon.web.turns import in_turns
 
 _LEAST_SAMPLES = 20  # that the time axis has room for
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from raccoon.web.turns import in_turns
+from raccoon.turns import in_turns
 
 MAX_SAMPLES = 240
 MAX_HOSTS = 4096  # with a history of their own

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from raccoon.model.job import Job
 from raccoon.model.states import State
+from raccoon.turns import in_turns
 from raccoon.web.snapshot import Snapshot, Stay
-from raccoon.web.turns import in_turns
 
 
 class JobRow(NamedTuple):

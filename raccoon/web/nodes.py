@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from raccoon.model.node import Node, NodeState
+from raccoon.turns import in_turns
 from raccoon.web import wording
 from raccoon.web.history import Figures, figures_of
 from raccoon.web.snapshot import Snapshot
-from raccoon.web.turns import in_turns
 
 # Load, in percent of the machine's processors, at which each level of the heat map begins.
 _LEVELS = (5, 25, 50, 75, 125)

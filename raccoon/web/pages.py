@@ -14,12 +14,12 @@ from raccoon.model.states import State
 from raccoon.model.text import counted, printable
 from raccoon.policy.allocations import Account, Window
 from raccoon.policy.engine import FacilityShare
+from raccoon.turns import in_turns
 from raccoon.web import charts, nodes, wording
 from raccoon.web.jobs import Jobs, count_queues
 from raccoon.web.query import MAX_SEARCH_LENGTH, SPANS, Paged, Query
 from raccoon.web.schedule import Schedule
 from raccoon.web.snapshot import Snapshot
-from raccoon.web.turns import in_turns
 
 PAGE_ROWS = 50
 MAX_MAP_CELLS = 4096

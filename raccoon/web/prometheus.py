@@ -8,9 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from raccoon.model.node import NodeState
 from raccoon.model.states import FINAL
+from raccoon.turns import in_turns
 from raccoon.web import jobs, nodes
 from raccoon.web.snapshot import Snapshot
-from raccoon.web.turns import in_turns
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MEASURED = {

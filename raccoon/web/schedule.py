@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from raccoon.model.node import Node, NodeState
 from raccoon.model.states import State
+from raccoon.turns import in_turns
 from raccoon.web.nodes import NodeRow
 from raccoon.web.query import SPANS
 from raccoon.web.snapshot import Snapshot, Stay
-from raccoon.web.turns import in_turns
 
 _TICKS = (180, 600, 1800, 7200, 14400, 43200, 172800)  # seconds between marks, for each of SPANS
 _LEAST_GAP_SECONDS = 60

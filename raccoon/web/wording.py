@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ClusterShell.NodeSet import RESOLVER_NOGROUP as NO_GROUPS
 from ClusterShell.NodeSet import NodeSet
 
-from raccoon.web.turns import in_turns
+from raccoon.turns import in_turns
 
 _MOST_FOLDED = 1024
 NOTHING = "\N{EN DASH}"

@@ -4,11 +4,11 @@ import pytest
 
 from raccoon.config.values import HostPort
 from raccoon.daemon.monitor import hosts
-from raccoon.daemon.monitor.poller import SAMPLE, Answer
+from raccoon.daemon.monitor.poller import DESCRIPTION, SAMPLE, Answer
 from raccoon.daemon.monitor.polling import Wish
 from raccoon.daemon.monitor.reading import Reader
 from raccoon.daemon.monitor.sources import Source
-from tests.supermon import named
+from tests.supermon import POSITIONAL_DESCRIPTION, named, positional
 
 OWN = Source(HostPort("n0", 2709), frozenset({"n0"}))
 LOCAL = Source(Path("metrics.sock"), frozenset({"n1", "n2"}))
@@ -105,3 +105,14 @@ def test_a_name_with_a_number_too_long_for_a_node_range_is_ignored(table, caplog
     table.wait(4)
     assert [name for name in table.hosts() if name.startswith("x")] == [longest]
     assert f"down: {longest} " in caplog.text
+
+
+def test_a_source_that_leaves_the_settings_is_forgotten_with_its_description(table):
+    reader = Reader(table)
+
+    def wishes(request, text):
+        return [reader.read(Answer(source, request, text.encode(), "", "", 0)) for source in (SERVER, SPARE)]
+
+    wishes(DESCRIPTION, POSITIONAL_DESCRIPTION)
+    reader.keep_only([SPARE])
+    assert wishes(SAMPLE, positional()) == [Wish.DESCRIPTION, Wish.NOTHING]

@@ -2,10 +2,10 @@
 
 import functools
 import math
-import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 
 from raccoon.daemon.core import Core
 from raccoon.daemon.monitor.batch_use import BatchUse
@@ -19,7 +19,9 @@ from raccoon.daemon.worker import Timer
 from raccoon.metrics import ganglia
 from raccoon.metrics.host import Host
 from raccoon.model.node import NodeFacts
+from raccoon.rpc import node_socket
 from raccoon.store import monitored_hosts
+from raccoon.turns import in_turns
 
 _SILENT_ROUNDS = 4
 _LEAST_SILENT_SECONDS = 5  # time for a node daemon to restart, however short the interval
@@ -32,7 +34,7 @@ class Monitor:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._started_at = time.time()
-        self._master = socket.gethostname().split(".")[0].lower()
+        self._master = node_socket.host_name()
         self.batch = BatchUse(core.ledger, lambda: core.inventory.nodes)
         self.hosts: Mapping[str, Host] = {}
         self._polling = Polling(core.reactor, self._answered)
@@ -50,21 +52,20 @@ class Monitor:
 
     def _configure(self) -> None:
         core = self._core
-        wanted = (
-            sources_of(core.settings, core.instance.home / "node" / "metrics.sock"),
-            core.settings.supermon.interval,
-        )
-        if wanted == self._configured:
+        local_socket = Path(node_socket.folder(str(core.instance.home), local=True), "metrics.sock")
+        sources, interval = sources_of(core.settings, local_socket), core.settings.supermon.interval
+        if (sources, interval) == self._configured:
             return
-        self._configured = wanted
+        self._configured = sources, interval
         # A local node is this machine, which is up before its daemon has said so.
         local = {
             name: NodeFacts(name, True, cpus=node.cpus)
             for name, node in core.inventory.nodes.items()
             if node.transport == "local"
         }
-        self._table.configure(wanted[0], {**local, **core.inventory.facts})
-        core.reactor.callFromThread(self._polling.configure, *wanted)
+        self._table.configure(sources, {**local, **core.inventory.facts})
+        self._reader.keep_only(sources)
+        core.reactor.callFromThread(self._polling.configure, sources, interval)
         if self._next_round:
             self._next_round.cancel()
         self._next_round = core.translate.later(0, self._round)
@@ -88,7 +89,7 @@ class Monitor:
             # Publishing costs a step for every host, so the more there are, the more answers share one.
             self._publishing = True
             self._core.translate.later(len(self.hosts) / 10_000, self._publish)
-        return [self._reader.read(answer) for answer in answers]
+        return [self._reader.read(answer) for answer in in_turns(answers)]
 
     def _publish(self) -> None:
         self._publishing = False

@@ -5,7 +5,7 @@ Silence is counted in rounds of polling, not by the clock, so that a master that
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -61,8 +61,9 @@ class HostTable:
     def hosts(self) -> Mapping[str, Host]:
         return MappingProxyType({entry.host.name: entry.host for entry in self._entries.values()})
 
-    def configure(self, sources: Iterable[Source], known: Mapping[str, NodeFacts]) -> None:
+    def configure(self, sources: Collection[Source], known: Mapping[str, NodeFacts]) -> None:
         """`known` is what stands for a node until it is heard from, or has been silent for too long."""
+        self._problems = {source: self._problems[source] for source in self._problems.keys() & sources}
         daemons = {name.lower(): (name, source) for source in sources for name in source.nodes}
         for key in [key for key, entry in self._entries.items() if entry.facts and key not in daemons]:
             del self._entries[key]

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from raccoon.daemon.monitor.hosts import HostTable
 from raccoon.daemon.monitor.poller import DESCRIPTION, Answer
@@ -14,12 +14,12 @@ from raccoon.metrics.replies import MAX_HOSTS, HostReply, read_reply
 from raccoon.metrics.sample import read_sample
 from raccoon.metrics.sexp import Garbage
 from raccoon.model.text import from_bytes, printable
+from raccoon.turns import in_turns
 
 # gmetad makes a folder of it, beside its own __SummaryInfo__.
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
 # ClusterShell, which folds names for the log and the status page, refuses a larger number.
 _HUGE_NUMBER = re.compile(r"[0-9]{101}")
-_TURN_SECONDS = 0.0003
 _QUIET_SECONDS = 3600
 _MAX_COMPLAINTS = 1000
 log = logging.getLogger(__name__)
@@ -28,9 +28,11 @@ log = logging.getLogger(__name__)
 class Reader:
     def __init__(self, table: HostTable) -> None:
         self._table = table
-        self._turn_ends = 0.0
         self._layouts: dict[Source, dict[str | None, Layout]] = {}
         self._complained_at: dict[tuple[Source, str], float] = {}
+
+    def keep_only(self, sources: Collection[Source]) -> None:
+        self._layouts = {source: self._layouts[source] for source in self._layouts.keys() & sources}
 
     def read(self, answer: Answer) -> Wish:
         source, text = answer.source, from_bytes(answer.data)
@@ -38,14 +40,10 @@ class Reader:
             return self._read_description(source, text)
         problem, wish, count = answer.problem, Wish.NOTHING, 0
         try:
-            for name, reply in _spoken_for(source, read_reply(text)):
+            for name, reply in in_turns(_spoken_for(source, read_reply(text))):
                 count += 1
                 if not self._take(source, name, reply, answer):
                     wish = Wish.DESCRIPTION
-                if time.monotonic() > self._turn_ends:
-                    # Lets Maui and users in. Otherwise each of their steps would wait 5 ms for the interpreter.
-                    time.sleep(0)
-                    self._turn_ends = time.monotonic() + _TURN_SECONDS
         except Garbage as error:
             problem = problem or f"sends garbage: {error}"
         if count < len(source.nodes):
@@ -54,7 +52,7 @@ class Reader:
         self._table.note_problem(source, problem)
         # A node daemon is often just about to start; its node is logged if it goes down.
         if problem and not source.nodes:
-            self._complain(source, "", f"{source} {problem}")
+            self._complain(source, "its answers", f"{source} {problem}")
         return Wish.RETRY if problem and wish is Wish.NOTHING else wish
 
     def _take(self, source: Source, name: str, reply: HostReply, answer: Answer) -> bool:
@@ -75,9 +73,8 @@ class Reader:
             sample = read_sample(categories)
             peer = answer.peer if source.nodes or reply.name is None else ""
             if not self._table.take(source, name, sample, peer or sample.address, answer.at):
-                self._complain(
-                    source, "/", f"{source} reports hosts past the limit of {MAX_HOSTS:,}, which are ignored"
-                )
+                message = f"{source} reports hosts past the limit of {MAX_HOSTS:,}, which are ignored"
+                self._complain(source, "its number of hosts", message)
         except Garbage as error:
             fault = f"its samples are ignored, because {printable(str(error))}"
             self._table.note_fault(source, name, fault)

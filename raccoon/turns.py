@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
-_TURN_SECONDS = 0.0002
+_TURN_SECONDS = 0.0003
 
 
 def in_turns(items: Iterable[T]) -> Iterator[T]:
