@@ -4,10 +4,8 @@ import fcntl
 import gc
 import logging
 import os
-import resource
-from typing import Any
 
-from raccoon import __version__
+from raccoon import __version__, open_files
 from raccoon.config.loading import load_settings
 from raccoon.daemon import accounting, api, arrays, history, mail, maui, monitor, reconcile, scheduling, web
 from raccoon.daemon.core import Core
@@ -30,7 +28,7 @@ def serve(instance: Instance) -> None:
     from twisted.internet import reactor  # importing it installs it, which a refused start has no need of
 
     try:
-        prepare_home(instance)
+        _prepare_home(instance)
         _lock(instance)
         core = Core(instance, settings, reactor)
         health = Health(core)
@@ -62,10 +60,8 @@ def _install_features(core: Core, health: Health) -> None:
 
 
 def _run(core: Core, health: Health) -> None:
-    reactor: Any = core.reactor
     # Each running job and each waiting client holds a descriptor.
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    open_files.raise_limit()
     # What start-up made lives for ever, so the collector need not walk it again and again.
     gc.freeze()
     # By default it runs every 700 objects, which is a third of the cost of taking in a large array.
@@ -74,13 +70,13 @@ def _run(core: Core, health: Health) -> None:
         worker.thread.start()
     health.watch()
     log.info("Raccoon %s serves %s, with %d unfinished jobs", __version__, core.instance.home, len(core.ledger.jobs))
-    reactor.run()
+    core.reactor.run()
     for worker in core.workers:
         worker.stop(_STOP_SECONDS)
     log.info("stopped")
 
 
-def prepare_home(instance: Instance) -> None:
+def _prepare_home(instance: Instance) -> None:
     instance.home.mkdir(parents=True, exist_ok=True)
     if instance.home.stat().st_uid != os.geteuid():
         raise RaccoonError(

@@ -7,6 +7,8 @@ from twisted.internet.interfaces import IHalfCloseableProtocol
 from twisted.internet.protocol import Factory, Protocol
 from zope.interface import classImplements  # type: ignore[import-untyped]
 
+from raccoon.connections import Connections
+
 MAX_CONNECTIONS = 32
 MAX_RECEIVED_BYTES = 4096
 CONNECTION_SECONDS = 60
@@ -23,8 +25,7 @@ class _Dump(Protocol):
         self._open_directions = 2
 
     def connectionMade(self) -> None:
-        self._timer = self._server.reactor.callLater(CONNECTION_SECONDS, self.transport.abortConnection)
-        self._server.admit(self)
+        self._server.connections.allow(self.transport, CONNECTION_SECONDS)
         self._pieces = self._server.document()
         self.transport.registerProducer(self, False)
 
@@ -51,10 +52,7 @@ class _Dump(Protocol):
     writeConnectionLost = readConnectionLost
 
     def connectionLost(self, reason: Any = None) -> None:
-        if self._timer.active():
-            self._timer.cancel()
-        if self in self._server.clients:
-            self._server.clients.remove(self)
+        self._server.connections.forget(self.transport)
 
 
 classImplements(_Dump, IHalfCloseableProtocol)
@@ -62,14 +60,7 @@ classImplements(_Dump, IHalfCloseableProtocol)
 
 class GangliaServer(Factory[Any]):
     def __init__(self, reactor: Any, document: Callable[[], Iterator[bytes]]) -> None:
-        self.reactor, self.document = reactor, document
-        self.clients: list[_Dump] = []
+        self.connections, self.document = Connections(reactor, MAX_CONNECTIONS), document
 
     def buildProtocol(self, addr: Any) -> _Dump:
         return _Dump(self)
-
-    def admit(self, client: _Dump) -> None:
-        """The oldest makes room, so that clients that never read cannot shut gmetad out."""
-        self.clients.append(client)
-        if len(self.clients) > MAX_CONNECTIONS:
-            self.clients.pop(0).transport.abortConnection()

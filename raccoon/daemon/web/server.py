@@ -13,12 +13,14 @@ from twisted.internet.protocol import ServerFactory, connectionDone
 from twisted.python.failure import Failure
 from twisted.web import http
 
+from raccoon.connections import Connections
 from raccoon.daemon.web.reply import Reply, plain
 from raccoon.daemon.web.routes import Routes
 
 MAX_CONNECTIONS = 256
 MAX_REQUEST_BYTES = 16 * 1024
 CONNECTION_SECONDS = 30
+_REFUSED_SECONDS = 2
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'",
@@ -56,7 +58,7 @@ class _Request(http.Request):
             routes.get(self.uri.decode("utf-8", "replace"), self._answer)
 
     def _answer(self, reply: Reply) -> None:
-        if self._connection not in self._connection.server.connections:
+        if self._connection.transport not in self._connection.server.connections:
             return
         body, headers = reply.body, _HEADERS | {"Content-Type": reply.content_type}
         if reply.gzipped and b"gzip" in (self.getHeader(b"Accept-Encoding") or b"").replace(b",", b" ").split():
@@ -80,8 +82,7 @@ class _Connection(http.HTTPChannel):
 
     def connectionMade(self) -> None:
         super().connectionMade()
-        self._deadline = self.server.reactor.callLater(CONNECTION_SECONDS, self.transport.abortConnection)
-        self.server.admit(self)
+        self.server.connections.allow(self.transport, CONNECTION_SECONDS)
 
     def checkPersistence(self, request: object, version: bytes) -> bool:
         return False
@@ -105,27 +106,16 @@ class _Connection(http.HTTPChannel):
         headers = _HEADERS | {"Content-Type": "text/plain", "Content-Length": str(len(body))}
         self.writeHeaders(b"HTTP/1.1", b"%d" % status, status.phrase.encode(), headers.items())
         self.write(body)
-        self._deadline.reset(2)
+        self.server.connections.allow(self.transport, _REFUSED_SECONDS)
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
-        if self._deadline.active():
-            self._deadline.cancel()
-        self.server.connections.pop(self, None)
+        self.server.connections.forget(self.transport)
         super().connectionLost(reason)
 
 
 class Server(ServerFactory):
     def __init__(self, reactor: Any, routes: Routes) -> None:
-        self.reactor, self.routes = reactor, routes
-        self.connections: dict[_Connection, None] = {}  # oldest first
+        self.connections, self.routes = Connections(reactor, MAX_CONNECTIONS), routes
 
     def buildProtocol(self, addr: object) -> _Connection:
         return _Connection(self)
-
-    def admit(self, connection: _Connection) -> None:
-        """The oldest makes room, so that clients that never ask cannot shut the others out."""
-        self.connections[connection] = None
-        if len(self.connections) > MAX_CONNECTIONS:
-            oldest = next(iter(self.connections))
-            del self.connections[oldest]
-            oldest.transport.abortConnection()
