@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from raccoon.cli import node_lists
-from raccoon.client.submission import current_folder, exact, own_environment
+from raccoon.client.submission import current_folder, current_umask, exact, own_environment
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation, Place
 from raccoon.model.text import printable
@@ -20,17 +20,11 @@ from raccoon.rpc.ssh import MASTER_VARIABLE
 
 def launch_here(argv: Sequence[str]) -> Launch:
     """The command with this process's environment, folder and umask."""
-    for standard in range(3):
-        # A closed stream's number would go to the first socket.
-        if not os.path.exists(f"/proc/self/fd/{standard}"):
-            os.open(os.devnull, os.O_RDWR)
-    umask = os.umask(0)
-    os.umask(umask)
     return Launch(
         argv=[exact(word) for word in argv],
         environment={exact(name): exact(value) for name, value in own_environment().items()},
         workdir=exact(current_folder()),
-        umask=umask,
+        umask=current_umask(),
         folder=exact(node_lists.job_folder()),
         merged=os.path.sameopenfile(1, 2),
     )

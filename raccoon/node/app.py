@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import logging
 import os
-import resource
 import shutil
 import socket
 from typing import Any
@@ -13,11 +12,11 @@ from twisted.internet import reactor as installed_reactor
 from twisted.internet.error import CannotListenError
 from twisted.internet.protocol import Factory
 
-from raccoon import __version__, sockets
+from raccoon import __version__, open_files, sockets
 from raccoon.instance import Instance
 from raccoon.logs import start_logging
 from raccoon.model.errors import Fault, RaccoonError
-from raccoon.node.metrics_server import metrics_factory
+from raccoon.node.metrics_server import MetricsServer
 from raccoon.node.service import NodeService
 from raccoon.rpc import node_socket
 from raccoon.shepherd import processes
@@ -29,13 +28,12 @@ log = logging.getLogger(__name__)
 def serve(instance: Instance, port: int | None, interface: str = "") -> None:
     """Run until told to stop, which harms no job. Without a port, it serves the master's local nodes."""
     start_logging("node")
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    open_files.raise_limit()
     folder = node_socket.folder(str(instance.home), local=port is None)
     try:
         _prepare(folder)
         service = NodeService(reactor, instance, folder, local=port is None)
-        metrics = metrics_factory(service.names, lambda _: {"version": [__version__]})
+        metrics = MetricsServer(reactor, service.names)
         if port is None:
             _listen(f"{folder}/metrics.sock", 0o600, metrics)
         else:

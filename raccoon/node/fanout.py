@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from raccoon import open_files
 from raccoon.model.lease import Allocation, Place
 from raccoon.node import frames, output, transport
 from raccoon.node.frames import Kind, Launch
@@ -97,7 +98,7 @@ class Fanout:
         # With TTIN blocked, reading the terminal from the background ends the input instead of stopping bpsh.
         signal.pthread_sigmask(signal.SIG_BLOCK, {*self._signals, signal.SIGTTIN})
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        transport.allow_many()
+        open_files.raise_limit()  # each node takes two
         transport.close_inherited()
         self.remotes = [Remote(place, launch, allocation, layout) for place, launch in runs]
 

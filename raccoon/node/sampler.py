@@ -1,4 +1,4 @@
-"""This machine's figures, as the categories of Supermon's named-field dialect. docs/ganglia.md lists them."""
+"""This machine's figures, as the categories of Supermon's named-field dialect. docs/supermon.md lists them."""
 
 import contextlib
 import os
@@ -93,13 +93,13 @@ def _system() -> Fields:
         "arch": [system.machine],
         "boottime": [int(psutil.boot_time())],
         "cpus": [len(os.sched_getaffinity(0))],
-        "gpus": [gpu_count()],
+        "gpus": [_gpu_count()],
         "running": [max(0, int(running) - 1)],  # less the sampler itself
         "processes": [total],
         "counterbits": [64 if "64" in system.machine or system.machine == "s390x" else 32],
     }
 
 
-def gpu_count() -> int:
+def _gpu_count() -> int:
     """NVIDIA's devices, which `CUDA_VISIBLE_DEVICES` numbers."""
     return len(list(Path("/dev").glob("nvidia[0-9]*")))

@@ -9,14 +9,16 @@ import contextlib
 import grp
 import os
 import pwd
-import resource
 import shlex
 import signal
 import socket
 import stat
+import tempfile
 import zlib
 from collections.abc import Sequence
+from typing import IO
 
+from raccoon import open_files
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation, Place
 from raccoon.node.step import Step
@@ -27,7 +29,6 @@ _KEEP_SECONDS_IN_JOB = 900
 _KEEP_SECONDS_OUTSIDE = 60
 # Long, so that a job outlasts any outage that the master would forgive. It lets a bpsh outside a job give up.
 _ALIVE_OPTIONS = ("ServerAliveInterval=60", "ServerAliveCountMax=10")
-_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 class Channel:
@@ -35,7 +36,7 @@ class Channel:
         """Forks, so it is made before any thread is, and with signals blocked, which ssh inherits."""
         self.is_local = place.transport == "local"
         self.is_shared = False
-        self._errors: int | None = None
+        self._errors: IO[bytes] | None = None
         self.socket, theirs = socket.socketpair()
         with theirs:
             self.pid = _fork_step(allocation.home, theirs) if self.is_local else self._ssh(place, allocation, theirs)
@@ -50,9 +51,9 @@ class Channel:
             options = ["ControlMaster=auto", "ControlPersist=no", f"ControlPath={path}"]
         # ssh may send the job's tag along, and with it the step's session would be ended as soon as the program is.
         line = ssh.module_line(allocation.python, "raccoon.node.step", allocation.home, unset=[TAG_VARIABLE])
-        self._errors = os.memfd_create("ssh errors")
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         argv = ssh.command(place.name, _in_own_group(line), [*options, *_ALIVE_OPTIONS])
-        return _spawn(argv, [theirs.fileno(), theirs.fileno(), self._errors], signal.valid_signals())
+        return _spawn(argv, [theirs.fileno(), theirs.fileno(), self._errors.fileno()], signal.valid_signals())
 
     def abandon(self) -> None:
         """For one whose program has not been heard from, since ssh may be a long time connecting."""
@@ -64,12 +65,7 @@ class Channel:
     def complaint(self) -> str:
         if self._errors is None:
             return "its step was killed"
-        return ssh.complaint(os.pread(self._errors, 65536, 0))
-
-
-def allow_many() -> None:
-    """Each node takes two descriptors."""
-    resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES[1], _OPEN_FILES[1]))
+        return ssh.complaint(os.pread(self._errors.fileno(), 65536, 0))
 
 
 def keep_open(channels: Sequence[Channel], in_job: bool) -> None:
@@ -83,10 +79,14 @@ def keep_open(channels: Sequence[Channel], in_job: bool) -> None:
 
 def close_inherited() -> None:
     """What stays behind must not hold open a pipe that bpsh's caller waits on."""
-    for name in os.listdir("/proc/self/fd"):
-        if int(name) > 2:
-            with contextlib.suppress(OSError):
-                os.set_inheritable(int(name), False)
+    for descriptor in _descriptors_above(2):
+        with contextlib.suppress(OSError):
+            os.set_inheritable(descriptor, False)
+
+
+def _descriptors_above(highest_kept: int) -> list[int]:
+    """One of them is the listing's own, which is closed already."""
+    return [descriptor for descriptor in map(int, os.listdir("/proc/self/fd")) if descriptor > highest_kept]
 
 
 def _spawn(argv: list[str], streams: list[int], blocked: set[int] | set[signal.Signals]) -> int:
@@ -114,8 +114,11 @@ def _fork_step(home: str, theirs: socket.socket) -> int:
         nothing = os.open(os.devnull, os.O_RDWR)
         for standard in range(3):
             os.dup2(nothing, standard)
-        os.closerange(4, 2**31 - 1)
-        resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+        # Before Linux 5.9, and in conda's Python, os.closerange would try every number there is.
+        for descriptor in _descriptors_above(3):
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+        open_files.restore_limit()
         Step(home, True, 3, 3).run()
     finally:
         os._exit(1)

@@ -128,6 +128,15 @@ def test_signals_stop_continue_and_kill_the_program(cluster):
     until(lambda: process_state(program) is process_state(daemon) is None, "the kill to carry over")
 
 
+def test_closed_streams_are_taken_for_empty_ones(cluster):
+    cluster.run("sh", "-c", "bpsh 0 sh -c 'cat; echo unseen; echo unseen >&2; exit 3' <&- >&- 2>&-", status=3)
+
+
+def test_the_program_gets_the_callers_limit_on_open_files_and_none_of_its_other_files(cluster):
+    script = "ulimit -Sn 200; bpsh 0 sh -c 'ulimit -Sn; ls /proc/$$/fd' 7</dev/null"
+    assert cluster.run("sh", "-c", script).stdout.split() == ["200", "0", "1", "2"]
+
+
 def test_a_closed_pipe_ends_the_program(cluster):
     assert cluster.run("sh", "-c", "bpsh 0 sh -c 'echo $$ > pid; exec yes' | head -1").stdout == "y\n"
     until(lambda: process_state(int(cluster.line("pid"))) is None, "yes to end")

@@ -47,7 +47,7 @@ def test_a_ganglia_client_that_never_reads_is_dropped(reactor):
 
 
 def test_a_node_daemon_drops_a_client_only_once_it_is_idle(reactor):
-    protocol, transport = connected(reactor, metrics_server.metrics_factory(lambda: ["n0"], lambda _: {}))
+    protocol, transport = connected(reactor, metrics_server.MetricsServer(reactor, lambda: ["n0"]))
     for _ in range(3):
         reactor.advance(metrics_server.IDLE_SECONDS - 1)
         protocol.dataReceived(b"S\r\n")
