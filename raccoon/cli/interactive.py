@@ -13,13 +13,15 @@ from typing import Any
 
 from raccoon import sockets
 from raccoon.cli.command import say
+from raccoon.cli.raw_terminal import raw_terminal
 from raccoon.cli.waiting import exit_status
 from raccoon.client import listing, remote
 from raccoon.client.connection import Connection
+from raccoon.node.frames import read_chunk, write_all
 from raccoon.shepherd.records import TERMINAL
 
 _ATTACH_PAUSE_SECONDS = 0.02
-_CHUNK_BYTES = 4000  # a terminal drops what passes 4,095 bytes in a line
+_LINE_BYTES = 4000  # a terminal drops what passes 4,095 bytes in a line
 _END_OF_INPUT = b"\x04"
 
 
@@ -92,25 +94,14 @@ def _mirroring(master: int) -> Iterator[None]:
         with contextlib.suppress(termios.error):
             termios.tcsetwinsize(master, termios.tcgetwinsize(0))
 
-    modes = termios.tcgetattr(0)
-    termios.tcsetattr(master, termios.TCSANOW, modes)
-    signal.signal(signal.SIGWINCH, copy_size)
-    copy_size()
-    tty.setraw(0, termios.TCSADRAIN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGWINCH, signal.SIG_DFL)
-        with contextlib.suppress(termios.error):
-            termios.tcsetattr(0, termios.TCSADRAIN, modes)
-
-
-def _read(descriptor: int) -> bytes:
-    """A terminal whose other side has closed gives an error, not an end of file."""
-    try:
-        return os.read(descriptor, _CHUNK_BYTES)
-    except OSError:
-        return b""
+    with raw_terminal() as modes:
+        termios.tcsetattr(master, termios.TCSANOW, modes)
+        signal.signal(signal.SIGWINCH, copy_size)
+        copy_size()
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGWINCH, signal.SIG_DFL)
 
 
 def _relay(master: int) -> bool:
@@ -122,14 +113,13 @@ def _relay(master: int) -> bool:
         # A shell that is still starting discards an end of input, so it is offered again while the job is quiet.
         readable, writable, _ = select.select(sources, [master] if typed else [], [], None if input_open else 0.2)
         if master in readable:
-            if not (output := _read(master)):
+            if not (output := read_chunk(master)):
                 return False
-            while output:
-                output = output[os.write(1, output) :]
+            write_all(1, output)
         if writable:
             with contextlib.suppress(OSError):
                 typed = typed[os.write(master, typed) :]
-        if 0 in readable and not (typed := _read(0)):
+        if 0 in readable and not (typed := read_chunk(0, _LINE_BYTES)):
             if from_terminal:
                 return True
             input_open = False

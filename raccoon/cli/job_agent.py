@@ -4,21 +4,19 @@ python -m raccoon.cli.job_agent rsh [-x] HOST WORD...    what mpirun calls in pl
 python -m raccoon.cli.job_agent on-node WORKDIR WORD...  the program of an `--on-node` job
 """
 
-import contextlib
 import os
 import sys
 import termios
 import tty
-from collections.abc import Iterator
 from typing import NoReturn
 
 from raccoon.cli import node_lists
 from raccoon.cli.command import run
+from raccoon.cli.raw_terminal import raw_terminal
 from raccoon.cli.remote_command import exit_as, launch_here, run_on
 from raccoon.client.submission import exact
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation
-from raccoon.node.frames import Launch
 from raccoon.node.output import Layout
 
 
@@ -33,24 +31,13 @@ def _rsh(job: Allocation, words: list[str]) -> int:
 
 def _on_node(job: Allocation, words: list[str]) -> int:
     launch = launch_here(words[1:])._replace(workdir=exact(words[0]))
-    with _passing_terminal(launch) as launch:
-        return run_on(job, job.places[:1], launch, Layout())
-
-
-@contextlib.contextmanager
-def _passing_terminal(launch: Launch) -> Iterator[Launch]:
-    """An interactive job gets a terminal on its node, and this one lets every key through to it."""
     if not os.isatty(0):
-        yield launch
-        return
-    modes = termios.tcgetattr(0)
-    keys = [key if isinstance(key, int) else ord(key) for key in modes[tty.CC]]
-    tty.setraw(0, termios.TCSANOW)
-    try:
-        yield launch._replace(terminal=([*modes[: tty.CC], keys], termios.tcgetwinsize(0)))
-    finally:
-        with contextlib.suppress(termios.error):
-            termios.tcsetattr(0, termios.TCSADRAIN, modes)
+        return run_on(job, job.places[:1], launch, Layout())
+    # An interactive job gets a terminal on its node.
+    with raw_terminal() as modes:
+        keys = [key if isinstance(key, int) else ord(key) for key in modes[tty.CC]]
+        terminal = [*modes[: tty.CC], keys], termios.tcgetwinsize(0)
+        return run_on(job, job.places[:1], launch._replace(terminal=terminal), Layout())
 
 
 def _execute() -> NoReturn:
