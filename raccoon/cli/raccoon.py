@@ -36,7 +36,8 @@ def build_parser() -> Parser:
     commands = "\n".join(f"  {name:<12} {summary}" for name, summary in SUBCOMMANDS.items())
     parser = Parser(
         "raccoon",
-        f"Run and administer Raccoon. Users' commands are cmsubmit, cmstat and cmcancel.\n\ncommands:\n{commands}",
+        "Run and administer Raccoon. Users' commands are cmsubmit, cmstat, cmcancel and cmalter.\n\n"
+        f"commands:\n{commands}",
         ["raccoon up --nodes 4 --cpus 2", "raccoon status", "raccoon up -h"],
         usage="raccoon COMMAND [options]",
     )

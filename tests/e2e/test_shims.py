@@ -71,6 +71,18 @@ def test_qstat_follows_a_job_to_its_end_in_the_layouts_that_tools_read(cluster, 
     assert f"Job Id: {job_id}" in mixed.stdout
 
 
+def test_qstat_takes_the_digit_one_for_a_flag_only_among_flags(cluster, shims):
+    job_id = shims("qsub", "-h", input="true").stdout.strip()
+    user = cluster.job(job_id)["user"]
+    assert shims("qstat", f"-n1u{user}", job_id).stdout.splitlines()[-2].split()[:2] == [job_id, user]
+    assert shims("qstat", f"-u{user}1").stdout == ""
+
+
+def test_qsub_gives_a_shell_to_an_account_that_may_not_log_in(cluster):
+    cluster.run("raccoon", "shims", "bin")
+    cluster.run("bin/qsub", "-I", input="exit 3\n", env={"SHELL": "/usr/sbin/nologin"}, status=3)
+
+
 def test_arrays_have_the_ids_of_pbs(cluster, shims):
     array = shims("qsub", "-h", "-t", "1-4", input="true").stdout.strip()
     number = array.removesuffix("[]")

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from raccoon.accounting.values import format_seconds
 from raccoon.cli.command import Parser, connect, run, say
 from raccoon.client.connection import Connection
 from raccoon.client.listing import each_job
@@ -54,7 +55,7 @@ def build_parser() -> Parser:
 def _stat() -> int:
     # argparse would take -1 for a job. It asks that no line be wrapped, and none ever is.
     words = [word for word in sys.argv[1:] if word != "-1"]
-    options = build_parser().read([re.sub(r"^(-[a-z]*)1([a-z]*)$", r"\1\2", word) for word in words])
+    options = build_parser().read([re.sub("^(-[afilnrtwx]*)1", r"\1", word) for word in words])
     unknown: list[str] = []
     jobs = _selected(connect(), options, unknown)
     jobs = [job for job in (jobs if options.tasks else _folded(jobs)) if _letter(job) in (options.letters or "QHRSEC")]
@@ -109,13 +110,8 @@ def _letter(job: Record) -> str:
     return _LETTERS.get(job["state"], "C")
 
 
-def _clock(seconds: float) -> str:
-    minutes, second = divmod(int(seconds), 60)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{second:02}"
-
-
 def _elapsed(job: Record) -> str:
-    return _clock(max(0, (job["ended_at"] or time.time()) - job["started_at"])) if job["started_at"] else "0"
+    return format_seconds(max(0, (job["ended_at"] or time.time()) - job["started_at"])) if job["started_at"] else "0"
 
 
 def _exec_host(job: Record) -> str:
@@ -135,7 +131,7 @@ def _attributes(job: Record) -> Iterator[tuple[str, object]]:
     attributes = {
         "Job_Name": job["name"],
         "Job_Owner": f"{job['user']}@{host}",
-        "resources_used.cput": used and _clock(used["cpu_seconds"]),
+        "resources_used.cput": used and format_seconds(used["cpu_seconds"]),
         "resources_used.mem": used and f"{int(used['peak_memory_bytes']) >> 10}kb",
         "resources_used.walltime": job["started_at"] and _elapsed(job),
         "job_state": _letter(job),
@@ -148,7 +144,7 @@ def _attributes(job: Record) -> Iterator[tuple[str, object]]:
         "Output_Path": job["stdout"] and f"{host}:{job['stdout']}",
         "Resource_List.ncpus": job["processors"],
         "Resource_List.nodes": job.get("nodespec"),
-        "Resource_List.walltime": _clock(job["wall_seconds"]),
+        "Resource_List.walltime": format_seconds(job["wall_seconds"]),
         "comment": job["reason"],
         "exit_status": _exit_status(job) if job["state"] in FINAL else None,
         "start_time": job["started_at"] and time.ctime(job["started_at"]),
@@ -162,7 +158,7 @@ def _print_wide(jobs: Sequence[Record], with_nodes: bool) -> None:
     _print_row(_WIDE, [""] * 7 + ["Req'd", "Req'd", "", "Elap"])
     _print_rule(_WIDE)
     for job in jobs:
-        size = [len(set(job["task_nodes"])) or "--", job["processors"], "--", _clock(job["wall_seconds"])]
+        size = [len(set(job["task_nodes"])) or "--", job["processors"], "--", format_seconds(job["wall_seconds"])]
         elapsed = _elapsed(job) if job["started_at"] else "--"
         _print_row(_WIDE, [_pbs_id(job), job["user"], job["queue"], job["name"], "--", *size, _letter(job), elapsed])
         if with_nodes:

@@ -3,10 +3,10 @@
 import argparse
 import functools
 import getopt
-import os
 import sys
 
 from raccoon.cli.command import Parser, connect, run
+from raccoon.cli.login_shell import login_shell
 from raccoon.cli.script_file import ScriptFile, find_script
 from raccoon.cli.script_jobs import ScriptJobs
 from raccoon.cli.submitting import print_ids, stay_with, submit_steps
@@ -16,7 +16,7 @@ from raccoon.model.request import MAX_SCRIPT_BYTES
 _FLAGS = "a:A:b:c:C:d:D:e:fF:hIj:J:k:l:L:m:M:nN:o:p:P:q:r:R:S:t:T:u:v:Vw:W:xXz"
 
 
-def _help() -> Parser:
+def build_parser() -> Parser:
     parser = Parser(
         "qsub",
         "Submit a job to Raccoon with PBS's flags, which win over the script's #PBS lines, and print its id.\n"
@@ -29,19 +29,19 @@ def _help() -> Parser:
 
 
 def _submit() -> int:
-    words = sys.argv[1:]
+    parser, words = build_parser(), sys.argv[1:]
     program = words[words.index("--") + 1 :] if "--" in words else []
     try:
         flags, operands = getopt.gnu_getopt(words[: len(words) - len(program)], _FLAGS, ["help", "version"])
     except getopt.GetoptError as error:
-        _help().error(str(error))
+        parser.error(str(error))
     given = {flag for flag, _ in flags}
-    _help().read([*given & {"--help", "--version"}, *operands[:1]])
+    parser.read([*given & {"--help", "--version"}, *operands[:1]])
     if len(operands) + bool(program) > 1:
-        _help().error("name one script; -F gives it arguments")
+        parser.error("name one script; -F gives it arguments")
     interactive = "-I" in given
     if interactive and not program:
-        program = [os.environ.get("SHELL") or "/bin/sh"]
+        program = [login_shell()]
     file = _script(operands[0] if operands else None, program)
     for_reader = [(flag, value) for flag, value in flags if flag not in ("-I", "-z")]
     jobs = ScriptJobs(file, operands or [file.path], {"interactive": True} if interactive else {}, False, for_reader)
