@@ -26,7 +26,7 @@ class Settings(MonitorKeys, PolicyKeys, SchedulingKeys, NodeKeys):
     max_jobs_per_user: PositiveInt = 250_000
     """The most unfinished jobs, array tasks included, that one user may have."""
     thread_timeout: Seconds = Field(default=120, gt=0)
-    """A thread that is stuck for longer takes the daemon down, for systemd to restart."""
+    """A thread that is stuck for longer is hung. If jobs depend on it, the daemon stops, for systemd to restart."""
     wiki: Wiki = Wiki()
     web: Web = Web()
     mail: Mail = Mail()

@@ -24,6 +24,9 @@ class Core:
         self.wiki = Worker("wiki")
         self.xmlrpc = Worker("xmlrpc")
         self.translate = Worker("translate")
+        # No job waits for these two.
+        self.accounting = Worker("accounting")
+        self.web = Worker("web")
         # A reload replaces it whole, so any thread may read it; keep no copy.
         self.settings = settings
 
@@ -46,5 +49,9 @@ class Core:
         self.waiting_reasons: Mapping[str, str] = {}
 
     @property
-    def workers(self) -> tuple[Worker, ...]:
+    def vital_workers(self) -> tuple[Worker, ...]:
         return self.translate, self.wiki, self.xmlrpc
+
+    @property
+    def workers(self) -> tuple[Worker, ...]:
+        return *self.vital_workers, self.accounting, self.web

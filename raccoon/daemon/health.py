@@ -1,4 +1,4 @@
-"""Whether the three threads live and move. Runs on the reactor, so that it can speak for a thread that cannot."""
+"""Whether the threads live and move. Runs on the reactor, so that it can speak for a thread that cannot."""
 
 import faulthandler
 import logging
@@ -13,6 +13,7 @@ from raccoon.daemon.core import Core
 from raccoon.daemon.worker import Worker
 
 _CHECK_SECONDS = 2
+_CHECKS_TO_BE_SURE = 3  # so that a machine waking from a pause is not taken for a hang
 log = logging.getLogger(__name__)
 
 
@@ -20,7 +21,7 @@ class Health:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._started_at = time.time()
-        self._failed_checks = 0
+        self._failed_checks: dict[Worker, int] = {}  # in a row
 
     def watch(self) -> None:
         LoopingCall(self._check).start(_CHECK_SECONDS, now=False)
@@ -47,11 +48,15 @@ class Health:
         return "hung" if worker.busy_seconds > self._core.settings.thread_timeout else "ok"
 
     def _check(self) -> None:
-        failed = {worker.name: state for worker in self._core.workers if (state := self._state(worker)) != "ok"}
-        self._failed_checks = self._failed_checks + 1 if failed else 0
-        # More than one check, so that a machine waking from a pause is not taken for a hang.
-        if self._failed_checks > 2:
-            for name, state in failed.items():
-                log.critical("the %s thread is %s; the daemon is stopping so that it can be restarted", name, state)
-            faulthandler.dump_traceback()
-            os._exit(os.EX_SOFTWARE)
+        failed = {worker: state for worker in self._core.workers if (state := self._state(worker)) != "ok"}
+        self._failed_checks = {worker: self._failed_checks.get(worker, 0) + 1 for worker in failed}
+        for worker, state in failed.items():
+            if self._failed_checks[worker] < _CHECKS_TO_BE_SURE:
+                continue
+            if state == "dead" or worker in self._core.vital_workers:
+                log.critical("the %s thread is %s; the daemon stops so that it can be restarted", worker.name, state)
+                faulthandler.dump_traceback()
+                os._exit(os.EX_SOFTWARE)
+            if self._failed_checks[worker] == _CHECKS_TO_BE_SURE:
+                # A restart would not mend the disk that holds the logs, and jobs can go on without them.
+                log.error("the %s thread is hung; jobs go on", worker.name)

@@ -1,19 +1,34 @@
-"""Dropping finished jobs that are older than `keep_history`, a little at a time. Belongs to the wiki thread."""
+"""Dropping what is older than `keep_history`, a little at a time. Belongs to the wiki thread."""
+
+import sqlite3
+from collections.abc import Callable
 
 from raccoon.daemon.core import Core
 from raccoon.store import jobs, submissions
 
-_BATCH = 200
+_JOBS_AT_ONCE = 200
+_SHORTEST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 600
 
 
-def install(core: Core) -> None:
+def keep_pruned(core: Core, remove_some: Callable[[sqlite3.Connection, float], bool]) -> None:
+    """`remove_some` takes a time, removes a batch of what is older, and returns whether there may be more."""
+
     def prune() -> None:
+        keep_seconds = core.settings.keep_history
         with core.ledger.change() as change:
-            numbers = jobs.expired_numbers(change.db, change.now - core.settings.keep_history, _BATCH)
-            for number in numbers:
-                submissions.remove(change.db, number)
-        more = len(numbers) == _BATCH
-        core.wiki.later(0.05 if more else min(core.settings.keep_history, _LONGEST_PAUSE_SECONDS), prune)
+            more = remove_some(change.db, change.now - keep_seconds)
+        core.wiki.later(_SHORTEST_PAUSE_SECONDS if more else min(keep_seconds, _LONGEST_PAUSE_SECONDS), prune)
 
     core.wiki.post(prune)
+
+
+def _remove_jobs(db: sqlite3.Connection, before: float) -> bool:
+    numbers = jobs.expired_numbers(db, before, _JOBS_AT_ONCE)
+    for number in numbers:
+        submissions.remove(db, number)
+    return len(numbers) == _JOBS_AT_ONCE
+
+
+def install(core: Core) -> None:
+    keep_pruned(core, _remove_jobs)

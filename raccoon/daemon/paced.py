@@ -23,6 +23,7 @@ class Paced:
             self._worker.later(max(self._delay_seconds, self._rested_at - time.monotonic()), self._run)
 
     def _run(self) -> None:
+        # Cleared first, so that a request that this run comes too early for calls for another.
         self._is_due, began = False, time.thread_time()
         try:
             self._task()

@@ -24,7 +24,12 @@ from raccoon.web.snapshot import Snapshot
 PAGE_ROWS = 50
 MAX_MAP_CELLS = 4096
 _SLOW_SECONDS = 10
-_THREAD_WORK = {"wiki": "Jobs and nodes", "translate": "Load and other figures", "xmlrpc": "Submissions"}
+_THREAD_WORK = {
+    "wiki": "Jobs and nodes",
+    "translate": "Load and other figures",
+    "xmlrpc": "Submissions",
+    "accounting": "The accounting logs",
+}
 
 
 def _shown(value: object) -> object:
@@ -48,7 +53,7 @@ _templates.globals |= {"MAX_SEARCH_LENGTH": MAX_SEARCH_LENGTH, "SPANS": SPANS}
 def _warnings(snapshot: Snapshot) -> Iterator[str]:
     for name, state in snapshot.daemon.threads.items():
         busy = snapshot.daemon.busy_seconds[name]
-        if state != "ok" or busy > _SLOW_SECONDS:
+        if name in _THREAD_WORK and (state != "ok" or busy > _SLOW_SECONDS):
             how = "has died" if state == "dead" else f"has been stuck for {wording.duration(busy)}"
             yield f"{_THREAD_WORK[name]} may be out of date: the daemon's {name} thread {how}."
     latest = max((host.reported_at for host in snapshot.hosts.values()), default=snapshot.now)

@@ -18,8 +18,8 @@ class Port:
         self.health = {"healthy": True, "threads": {"wiki": "ok"}}
         core = SimpleNamespace(reactor=self.clock, settings=Settings(), on_reload=[])
         health, observer = SimpleNamespace(report=lambda: self.health), SimpleNamespace(snapshot=lambda *_: Snapshot(0))
-        worker = SimpleNamespace(post=lambda *task: self.tasks.append(task))
-        pages = shared_pages.SharedPages(core, health, observer, worker)
+        core.web = SimpleNamespace(post=lambda *task: self.tasks.append(task))
+        pages = shared_pages.SharedPages(core, health, observer)
         self.server = server.Server(self.clock, Routes(core, health, pages))
 
     def connect(self):

@@ -8,12 +8,8 @@ from raccoon.daemon.web.observer import Observer
 from raccoon.daemon.web.routes import Routes
 from raccoon.daemon.web.server import Server
 from raccoon.daemon.web.shared_pages import SharedPages
-from raccoon.daemon.worker import Worker
 
 
 def install(core: Core, gate: Gate, monitor: Monitor, health: Health) -> None:
-    # Not one of the core's workers: trouble with a page is no reason to restart the daemon.
-    worker = Worker("web")
-    pages = SharedPages(core, health, Observer(core, gate, monitor, worker), worker)
+    pages = SharedPages(core, health, Observer(core, gate, monitor))
     core.listeners.listen("web", core.settings.web.listen, Server(core.reactor, Routes(core, health, pages)))
-    core.reactor.callWhenRunning(worker.thread.start)

@@ -1,4 +1,4 @@
-"""Keeps the history, and takes snapshots. Runs on the web thread, which waits for none long, so it can show a hang."""
+"""Keeps the history, and takes snapshots. Runs on the web thread, which never waits long, so it can show a hang."""
 
 import time
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ from raccoon.daemon.core import Core
 from raccoon.daemon.monitor.feature import Monitor
 from raccoon.daemon.scheduling.gate import Gate
 from raccoon.daemon.web.tally import Tally
-from raccoon.daemon.worker import Worker
 from raccoon.sched.forecast import Plan
 from raccoon.web.history import History
 from raccoon.web.snapshot import Daemon, Snapshot, Stay
@@ -19,17 +18,17 @@ _VIEWS_OF_THE_PLAN = ("schedule", "queue", "job", "node")  # making it takes the
 
 
 class Observer:
-    def __init__(self, core: Core, gate: Gate, monitor: Monitor, worker: Worker) -> None:
-        self._core, self._gate, self._monitor, self._worker = core, gate, monitor, worker
+    def __init__(self, core: Core, gate: Gate, monitor: Monitor) -> None:
+        self._core, self._gate, self._monitor = core, gate, monitor
         self._history, self._tally = History(), Tally(core.ledger)
-        worker.later(min(_FIRST_SAMPLE_SECONDS, self._sample_seconds), self._sample)
+        core.web.later(min(_FIRST_SAMPLE_SECONDS, self._sample_seconds), self._sample)
 
     @property
     def _sample_seconds(self) -> float:
         return max(_LEAST_SAMPLE_SECONDS, self._core.settings.supermon.interval)
 
     def _sample(self) -> None:
-        self._worker.later(self._sample_seconds, self._sample)
+        self._core.web.later(self._sample_seconds, self._sample)
         batch, local = self._monitor.batch, self._core.inventory.local_names
         queued = sum(count for (_, state), count in batch.jobs.items() if state == "queued")
         self._history.add(time.time(), self._monitor.hosts, local, sum(batch.cpus.values()), queued)

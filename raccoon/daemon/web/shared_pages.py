@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 
+from raccoon.config.schema import Settings
 from raccoon.daemon.core import Core
 from raccoon.daemon.health import Health
 from raccoon.daemon.web.observer import Observer
 from raccoon.daemon.web.reply import Reply, plain
-from raccoon.daemon.worker import Worker
 from raccoon.web.query import Query
 
 MAX_WAITING_PAGES = 32
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 class SharedPages:
     """Belongs to the reactor, except for `_render`."""
 
-    def __init__(self, core: Core, health: Health, observer: Observer, worker: Worker) -> None:
-        self._core, self._health, self._observer, self._worker = core, health, observer, worker
+    def __init__(self, core: Core, health: Health, observer: Observer) -> None:
+        self._core, self._health, self._observer = core, health, observer
         self._kept: dict[Query, Reply] = {}
         self._waiting: dict[Query, list[Callable[[Reply], None]]] = {}
         self._rested_at = 0.0
@@ -42,7 +42,7 @@ class SharedPages:
             answer(plain(HTTPStatus.SERVICE_UNAVAILABLE, message))
         else:
             self._waiting[query] = [answer]
-            self._worker.post(self._render, query, self._health.report())
+            self._core.web.post(self._render, query, self._health.report())
 
     def _render(self, query: Query, health: Mapping[str, Any]) -> None:
         time.sleep(max(0, self._rested_at - time.monotonic() - _BURST_SECONDS / CPU_SHARE))
@@ -57,7 +57,7 @@ class SharedPages:
         self._rested_at = max(self._rested_at, time.monotonic()) + (time.thread_time() - began) / CPU_SHARE
         self._core.reactor.callFromThread(self._deliver, query, reply, settings)
 
-    def _deliver(self, query: Query, reply: Reply, settings: object) -> None:
+    def _deliver(self, query: Query, reply: Reply, settings: Settings) -> None:
         core = self._core
         if len(self._kept) < MAX_KEPT_PAGES and settings is core.settings:
             self._kept[query] = reply
