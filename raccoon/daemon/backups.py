@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import pydantic
+
 from raccoon import __version__
 from raccoon import instance as instances
 from raccoon.daemon.ledger import Ledger
@@ -29,6 +31,12 @@ SKIPPED_IDS = 1_000_000
 SKIPPED_IDS_PER_SECOND = 10
 _MANIFEST = "backup.json"  # written last, so a backup without it is incomplete
 _DATABASE = "raccoon.db"
+
+
+class _Manifest(pydantic.BaseModel):
+    made_at: float
+    home: Path
+    modes: dict[str, int]  # by file name; the copies themselves are private
 
 
 class Restored(NamedTuple):
@@ -57,11 +65,12 @@ def make(instance: Instance, folder: Path) -> None:
         raise RaccoonError(f"{folder} belongs to another user, and a backup holds users' secrets; name a new folder")
     folder.chmod(0o700)
     try:
-        manifest = {"raccoon": __version__, "made_at": time.time(), "home": str(instance.home)}
+        files = [path for path in _small_files(instance) if path.exists()]
+        modes = {path.name: path.stat().st_mode & 0o777 for path in files}
+        manifest = {"raccoon": __version__, "made_at": time.time(), "home": str(instance.home), "modes": modes}
         _copy_database(instance.database, folder / _DATABASE)
-        for path in _small_files(instance):
-            if path.exists():
-                write_durably(str(folder / path.name), path.read_bytes())
+        for path in files:
+            write_durably(str(folder / path.name), path.read_bytes())
         write_durably(str(folder / _MANIFEST), json.dumps(manifest).encode())
     except BaseException:
         for path in folder.iterdir():
@@ -83,28 +92,29 @@ def _copy_database(source: Path, target: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _manifest(folder: Path) -> tuple[float, str]:
+def _manifest(folder: Path) -> _Manifest:
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        return float(manifest["made_at"]), str(manifest["home"])
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        # Not pydantic's own JSON, which refuses a path that is not UTF-8.
+        return _Manifest.model_validate(json.loads((folder / _MANIFEST).read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         raise RaccoonError(f"{folder} is not a complete backup; name a folder that `raccoon backup` made") from None
 
 
 def origin(folder: Path) -> Instance:
-    return instances.at(_manifest(folder)[1])
+    return instances.at(_manifest(folder).home)
 
 
 def restore(folder: Path, instance: Instance, next_id: int | None) -> Restored:
     """Nothing of the instance changes until the new database is complete, and its old state is kept."""
-    age_seconds = max(0, time.time() - _manifest(folder)[0])
+    manifest = _manifest(folder)
+    age_seconds = max(0, time.time() - manifest.made_at)
     staging = Path(tempfile.mkdtemp(prefix="restoring.", dir=instance.home))
     try:
         _copy_database(folder / _DATABASE, staging / instance.database.name)
         with contextlib.closing(database.open_for_writing(staging / instance.database.name)) as db:
             next_id = _advance_ids(db, _last_id_of(instance), age_seconds, next_id)
             held, lost = _set_jobs_aside(Ledger(db), Spool(instance.spool))
-        notes = _restore_small_files(folder, instance)
+        notes = _restore_small_files(folder, instance, manifest.modes)
         if instance.private.exists():
             kept = tempfile.mkdtemp(prefix=f"{instance.private.name}.before-restore.", dir=instance.home)
             instance.private.rename(kept)
@@ -159,16 +169,14 @@ def _set_jobs_aside(ledger: Ledger, spool: Spool) -> tuple[int, int]:
     return len(queued), lost
 
 
-def _restore_small_files(folder: Path, instance: Instance) -> list[str]:
+def _restore_small_files(folder: Path, instance: Instance, modes: dict[str, int]) -> list[str]:
     notes = []
     for path in _small_files(instance):
         saved = folder / path.name
         if saved.exists() and not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             write_durably(str(path), saved.read_bytes())
-            # Other users' commands read these two. The settings may have been private.
-            if path != instance.settings_file:
-                path.chmod(0o644)
+            path.chmod(modes.get(path.name, 0o600))
         elif saved.exists() and saved.read_bytes() != path.read_bytes():
             notes.append(f"{path} was left as it is, though it differs from {saved}")
     return notes

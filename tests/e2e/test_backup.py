@@ -1,4 +1,5 @@
 import concurrent.futures
+import contextlib
 import shutil
 import threading
 
@@ -31,17 +32,15 @@ def test_a_backup_taken_during_submissions_is_private_and_complete(site, tmp_pat
     assert "stop it first" in site.run("raccoon", "backup", "--restore", copy, status=1).stderr
 
     (tmp_path / "elsewhere").mkdir()
-    other = Site(tmp_path / "elsewhere")
-    try:
+    with contextlib.closing(Site(tmp_path / "elsewhere")) as other:
         other.run("raccoon", "backup", "--restore", copy)
         assert earlier <= {job["id"] for job in other.up().client.jobs()}
         assert other.client.status()["cluster"] == "saved"
-    finally:
-        other.close()
 
 
 def test_a_restore_repeats_no_id_and_no_job(site):
-    site.up("--nodes", "1", "--cpus", "1")
+    site.up("--nodes", "1", "--cpus", "1", settings="cluster: saved\n")
+    (site.home / "raccoon.yaml").chmod(0o640)
     done = site.shell("true")
     site.ended(done)
     running = site.shell("echo >> runs; until [ -e go ]; do sleep 0.05; done", "--rerun")
@@ -57,7 +56,8 @@ def test_a_restore_repeats_no_id_and_no_job(site):
     assert "would repeat" in site.run("raccoon", "backup", "--restore", "copy", "--next-id", queued, status=1).stderr
     site.run("raccoon", "backup", "--restore", "copy")
     restored = instance.at(site.home)
-    assert [path.stat().st_mode & 0o777 for path in (restored.layout_file, restored.ports_file)] == [0o644, 0o644]
+    files = restored.settings_file, restored.layout_file, restored.ports_file
+    assert [path.stat().st_mode & 0o777 for path in files] == [0o640, 0o644, 0o644]
     fresh = site.up().shell("true")
     assert int(fresh) > int(later) and site.ended(fresh)["state"] == "completed"
     assert [job["state"] for job in site.client.jobs([done, running, queued])] == ["completed", "lost", "held"]
