@@ -10,7 +10,6 @@ from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import parse_id
 from raccoon.store import database
 from raccoon.store import jobs as stored_jobs
-from raccoon.store.last_finished import last_finished
 from raccoon.web import pages, prometheus
 from raccoon.web.query import Query
 from raccoon.web.snapshot import Snapshot
@@ -45,7 +44,7 @@ def _page(snapshot: Snapshot, query: Query, core: Core) -> bytes:
             return pages.job(snapshot, query, job, events)
         case "queue" if query.show == "finished":
             with contextlib.closing(database.open_for_reading(core.instance.database)) as db:
-                return pages.queue(snapshot, query, last_finished(db, FINISHED_JOBS))
+                return pages.queue(snapshot, query, stored_jobs.last_finished(db, FINISHED_JOBS))
         case "queue":
             return pages.queue(snapshot, query, ())
         case "node":
