@@ -1,7 +1,6 @@
 """Reading an instance's settings. A refusal lists every fault that can be found, each with its file and line."""
 
 import itertools
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from raccoon.config import document
 from raccoon.config.conflicts import conflicts
 from raccoon.config.document import Flaw, Item
 from raccoon.config.nodes import NodeRange
+from raccoon.config.saved import read_layout
 from raccoon.config.schema import Settings
 from raccoon.config.shapes import MAX_FLAWS, Fitter, format_path
 from raccoon.config.values import WORD_PATTERN, NameBudget
@@ -21,17 +21,14 @@ from raccoon.model.units import format_size
 from raccoon.rpc.node_socket import host_name
 
 MAX_FILE_BYTES = 1024 * 1024
-_SECTION = "expected `key: value` lines, with a space after each colon"
-_WHOLE_NUMBER = "expected a whole number"
 _PLAIN_CAUSES = {
     **dict.fromkeys(("bool_parsing", "bool_type"), "expected true or false"),
-    **dict.fromkeys(("int_parsing", "int_type"), _WHOLE_NUMBER),
+    **dict.fromkeys(("int_parsing", "int_type"), "expected a whole number"),
     **dict.fromkeys(("float_parsing", "float_type"), "expected a number, such as 1.5"),
-    **dict.fromkeys(("model_type", "dict_type"), _SECTION),
+    **dict.fromkeys(("model_type", "dict_type"), "expected `key: value` lines, with a space after each colon"),
     "string_type": "expected a single value",
     "missing": "it is required here",
 }
-_LAYOUT = pydantic.TypeAdapter(dict[str, pydantic.PositiveInt | None])
 
 
 def load_settings(instance: Instance) -> Settings:
@@ -106,16 +103,6 @@ def _flaw(root: Item, fault: Mapping[str, Any]) -> Flaw:
     if fault["type"] != "value_error" and isinstance(fault["input"], str):
         cause += f", not {fault['input'][:80]!r}"
     return Flaw(root.line_of(path), f"{format_path(path)}: {cause}" if path else cause)
-
-
-def read_layout(instance: Instance) -> dict[str, int | None]:
-    """The `nodes` and `cpus` that `raccoon up` was last given."""
-    try:
-        return _LAYOUT.validate_python(json.loads(instance.layout_file.read_bytes()))
-    except FileNotFoundError:
-        return {}
-    except ValueError:
-        raise RaccoonError(f"{instance.layout_file} is damaged; remove it, and give `raccoon up` its flags") from None
 
 
 def _local_nodes(instance: Instance) -> NodeRange:

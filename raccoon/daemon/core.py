@@ -43,7 +43,7 @@ class Core:
         self.methods = Methods()
 
         # The reactor's.
-        self.listeners = Listeners(reactor, instance.ports_file)
+        self.listeners = Listeners(reactor, instance)
 
         # Why queued jobs wait, by id. The scheduler replaces it whole, so any thread may read it.
         self.waiting_reasons: Mapping[str, str] = {}

@@ -2,13 +2,14 @@
 
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
 from twisted.internet.error import CannotListenError
 from twisted.internet.protocol import Factory
 
+from raccoon.config.saved import read_ports
 from raccoon.config.values import HostPort
+from raccoon.instance import Instance
 from raccoon.model.errors import RaccoonError
 from raccoon.shepherd.records import write_durably
 
@@ -16,13 +17,13 @@ log = logging.getLogger(__name__)
 
 
 class Listeners:
-    def __init__(self, reactor: Any, ports_file: Path) -> None:
-        self._reactor, self._ports_file = reactor, ports_file
+    def __init__(self, reactor: Any, instance: Instance) -> None:
+        self._reactor, self._instance = reactor, instance
         self.endpoints: dict[str, str | None] = dict.fromkeys(("ganglia", "wiki", "web"))
 
     def listen(self, name: str, address: HostPort | None, factory: "Factory[Any]") -> HostPort:
         """Open the port that the setting `NAME.listen` describes."""
-        host, port = address or ("127.0.0.1", 0)
+        host, port = address = address or HostPort("127.0.0.1", 0)
         try:
             port = self._bind(host, port, factory) if port else self._bind_free(name, host, factory)
         except CannotListenError as error:
@@ -36,13 +37,13 @@ class Listeners:
         return int(self._reactor.listenTCP(port, factory, backlog=512, interface=host).getHost().port)
 
     def _bind_free(self, name: str, host: str, factory: "Factory[Any]") -> int:
-        saved = json.loads(self._ports_file.read_bytes()) if self._ports_file.exists() else {}
+        saved, path = read_ports(self._instance), self._instance.ports_file
         if name in saved:
             try:
                 return self._bind(host, saved[name], factory)
             except CannotListenError:
                 log.warning("port %d is now taken, so the %s endpoint moves to another", saved[name], name)
         saved[name] = port = self._bind(host, 0, factory)
-        write_durably(str(self._ports_file), json.dumps(saved).encode())
-        self._ports_file.chmod(0o644)
+        write_durably(str(path), json.dumps(saved).encode())
+        path.chmod(0o644)
         return port

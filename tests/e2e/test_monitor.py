@@ -9,7 +9,7 @@ from raccoon import sockets
 from raccoon.daemon.monitor import ganglia_server
 from raccoon.metrics.replies import read_reply
 from raccoon.node import metrics_server
-from tests.harness import Site, until
+from tests.harness import until
 from tests.supermon import (
     POSITIONAL_DESCRIPTION,
     Server,
@@ -49,7 +49,7 @@ def node(site, name):
 
 
 @pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
+def mixed(module_site):
     """One instance that polls every kind of source at once, the worst ones first."""
 
     def module(request, seconds):
@@ -62,9 +62,7 @@ def mixed(tmp_path_factory):
     def mostly_bad(request, seconds):
         return f"({''.join(text for text in GARBAGE if 'open' not in text)}{named('innocent', seconds)})"
 
-    site = Site(tmp_path_factory.mktemp("mixed"))
     with contextlib.ExitStack() as stack:
-        stack.callback(site.close)
         servers = [
             Server(lambda *_: None),
             Server(lambda *_: "HTTP/1.1 400 Bad Request\r\n"),
@@ -75,8 +73,8 @@ def mixed(tmp_path_factory):
             Server(many, keep_open=False),
             Server(module, host="127.0.0.9"),
         ]
-        site.servers = [stack.enter_context(server) for server in servers]
-        yield site.up("--nodes", "1", settings=settings(*servers))
+        module_site.servers = [stack.enter_context(server) for server in servers]
+        yield module_site.up("--nodes", "1", settings=settings(*servers))
 
 
 @pytest.mark.parametrize("name", ["upper", "bytewise", "innocent", "after-open", "127.0.0.9"])
@@ -191,8 +189,7 @@ def test_silence_marks_hosts_down_but_restarts_do_not(site):
         reported.append("127.0.0.2")
         until(lambda: node(site, "127.0.0.2")["state"] == "up")
 
-        site.configure(f"supermon: {{interval: 0.2s, forget_after: 1s, sources: ['{source.address}']}}\n{more}")
-        site.run("raccoon", "reload")
+        site.reload(f"supermon: {{interval: 0.2s, forget_after: 1s, sources: ['{source.address}']}}\n{more}")
         until(lambda: "leaving" not in ganglia_hosts(site))
 
 
@@ -200,6 +197,11 @@ def test_neither_the_first_rates_nor_a_new_source_wait_for_the_interval(site):
     site.up("--nodes", "1", settings="supermon: {interval: 1h}\n")
     until(lambda: "cpu_idle" in ganglia_hosts(site)["n0"], "the first rates")
     with Server(lambda *_: f"({named('late')})") as source:
-        site.configure(f"supermon: {{interval: 1h, sources: ['{source.address}']}}\n")
-        site.run("raccoon", "reload")
+        site.reload(f"supermon: {{interval: 1h, sources: ['{source.address}']}}\n")
         assert "bytes_in" not in host_with(site, "late", load_one="1.50")
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"ganglia": 99999}'])
+def test_a_damaged_record_of_the_ports_is_refused_by_name(site, text):
+    (site.home / "ports.json").write_text(text)
+    assert "ports.json is damaged; remove it" in site.run("raccoon", "serve", status=1).stderr
