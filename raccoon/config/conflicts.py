@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 from raccoon.config.policy_conflicts import policy_conflicts
 from raccoon.config.schema import Settings
-from raccoon.config.shapes import KeyPath
+from raccoon.config.shapes import Conflict
 from raccoon.config.values import HostPort
 
-# A key, what is wrong with it, and the earlier key that it clashes with.
-Conflict = tuple[KeyPath, str, KeyPath]
 _EVERY_INTERFACE = {"0.0.0.0", "::"}
 
 

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from raccoon.config.queue_jobs import Variables
-from raccoon.config.values import FullPath, NodeNames, Seconds, Section, Size, Word, from_text
+from raccoon.config.values import FullPath, NodeNames, Seconds, Section, Size, Variables, Word, from_text
 from raccoon.model.errors import RaccoonError
 from raccoon.model.node_policy import Availability, HookPrograms, NodePolicy, Window
 from raccoon.policy.hours import parse_window

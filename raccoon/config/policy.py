@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from raccoon.config.caps import Caps, Members, Priority
-from raccoon.config.queue_jobs import Variables
 from raccoon.config.queues import QueueKeys, whole_seconds
-from raccoon.config.values import WORD_PATTERN, FullPath, Seconds, Section, Word, from_text
+from raccoon.config.values import WORD_PATTERN, FullPath, Seconds, Section, Variables, Word, from_text
 from raccoon.model.errors import RaccoonError
 from raccoon.policy import site
 

@@ -3,14 +3,12 @@
 from collections.abc import Collection, Iterator
 
 from raccoon.config.schema import Settings
-from raccoon.config.shapes import KeyPath
+from raccoon.config.shapes import Conflict, KeyPath
 from raccoon.model.text import suggestion
 from raccoon.policy.site import ROLES
 
-Conflicts = Iterator[tuple[KeyPath, str, KeyPath]]
 
-
-def policy_conflicts(settings: Settings) -> Conflicts:
+def policy_conflicts(settings: Settings) -> Iterator[Conflict]:
     yield from _queues(settings)
     yield from _people(settings)
     yield from _projects(settings)
@@ -20,12 +18,12 @@ def policy_conflicts(settings: Settings) -> Conflicts:
         yield ("require_project",), "every job would be refused, because `projects` lists none", ("projects",)
 
 
-def _unknown(path: KeyPath, name: str | None, section: str, known: Collection[str]) -> Conflicts:
+def _unknown(path: KeyPath, name: str | None, section: str, known: Collection[str]) -> Iterator[Conflict]:
     if name and name not in known:
         yield path, f"`{section}` does not list {name!r}{suggestion(name, known)}", (section,)
 
 
-def _queues(settings: Settings) -> Conflicts:
+def _queues(settings: Settings) -> Iterator[Conflict]:
     nodes = {name for entry in settings.nodes for name in entry.names}
     ranks = {name: (ROLES.index(queue.role), -queue.priority) for name, queue in settings.queues.items()}
     for name, queue in settings.queues.items():
@@ -44,7 +42,7 @@ def _queues(settings: Settings) -> Conflicts:
                 yield (*here, "preempts"), cause, ("queues", other)
 
 
-def _people(settings: Settings) -> Conflicts:
+def _people(settings: Settings) -> Iterator[Conflict]:
     for section, entries in (("users", settings.users), ("groups", settings.groups)):
         for name, entry in entries.items():
             if name.startswith("@"):
@@ -54,7 +52,7 @@ def _people(settings: Settings) -> Conflicts:
                 yield from _unknown((section, name, "in_queues"), queue, "queues", settings.queues)
 
 
-def _projects(settings: Settings) -> Conflicts:
+def _projects(settings: Settings) -> Iterator[Conflict]:
     for name, project in settings.projects.items():
         here = "projects", name
         yield from _unknown((*here, "division"), project.division, "divisions", settings.divisions)

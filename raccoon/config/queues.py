@@ -6,8 +6,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from raccoon.config.caps import Caps, Members, Priority
-from raccoon.config.queue_jobs import QueueRunKeys
-from raccoon.config.values import NodeNames, Seconds, Section, Size, Word
+from raccoon.config.values import NodeNames, Seconds, Section, Size, Variables, Word
 from raccoon.model.rules import NodeLimit
 from raccoon.policy import site
 
@@ -16,7 +15,7 @@ def whole_seconds(seconds: float | None) -> int | None:
     return math.ceil(seconds) if seconds else None
 
 
-class Queue(Caps, QueueRunKeys):
+class Queue(Caps):
     default: bool = False
     """Takes the jobs that name no queue. Left out everywhere: the first queue does."""
     role: site.Role = "normal"
@@ -45,6 +44,12 @@ class Queue(Caps, QueueRunKeys):
     """Lower queues whose running jobs make way for this one's, and how: `{standby: requeue}`."""
     per_user: Caps = Caps()
     """Caps on each user in this queue. The same keys directly under the queue cap all its jobs together."""
+    wrapper: str | None = None
+    """Takes the place of the site's `wrapper`."""
+    on_node: bool = False
+    """Run every job's program on its first node, as `--on-node` does."""
+    environment: Variables = Field(default_factory=dict)
+    """Variables that a job gets unless its submitter set them."""
 
     def policy(self, name: str) -> site.Queue:
         return site.Queue(

@@ -16,6 +16,8 @@ from raccoon.model.text import suggestion
 
 MAX_FLAWS = 50
 KeyPath = tuple[str | int, ...]
+# A key, what is wrong with it, and the earlier key that it clashes with.
+Conflict = tuple[KeyPath, str, KeyPath]
 
 
 def fields_of(section: type[BaseModel]) -> dict[str, FieldInfo]:

@@ -8,7 +8,15 @@ from typing import Annotated, Any, NamedTuple
 from ClusterShell.NodeSet import RESOLVER_NOGROUP as NO_GROUPS
 from ClusterShell.NodeSet import NodeSet, NodeSetException
 from ClusterShell.RangeSet import RangeSetException
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, StringConstraints, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainValidator,
+    StringConstraints,
+    ValidationInfo,
+)
 
 from raccoon.model.errors import RaccoonError
 from raccoon.model.units import parse_seconds, parse_size
@@ -61,6 +69,15 @@ def _parse_path(text: str) -> str:
     return text
 
 
+def _check_variables(variables: dict[str, str]) -> dict[str, str]:
+    for name, value in variables.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"{name[:80]!r} is not the name of a variable; write NAME: value")
+        if "\0" in value:
+            raise ValueError(f"the value of {name} holds a NUL, which no variable can")
+    return variables
+
+
 class NameBudget:
     """The context of one validation, so that many large ranges are refused as one huge range is."""
 
@@ -102,5 +119,6 @@ Address = Annotated[HostPort, from_text(parse_address)]
 FullPath = Annotated[str, from_text(_parse_path)]
 Seconds = Annotated[float, from_text(parse_seconds)]
 Size = Annotated[int, from_text(parse_size)]
+Variables = Annotated[dict[str, str], AfterValidator(_check_variables)]
 Word = Annotated[str, StringConstraints(pattern=WORD_PATTERN)]
 NodeNames = Annotated[tuple[Word, ...], BeforeValidator(_expand_names)]
