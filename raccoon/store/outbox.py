@@ -1,6 +1,5 @@
-"""Mail that has yet to be delivered, and what mail needs to know of an array."""
+"""Mail that has yet to be delivered, and which arrays have been mailed about."""
 
-import json
 import sqlite3
 import uuid
 from collections.abc import Iterable
@@ -13,12 +12,6 @@ class Letter(NamedTuple):
     subject: str
     body: str
     queued_at: float
-
-
-class ArraySpan(NamedTuple):
-    started_at: float | None
-    ended_at: float | None
-    nodes: set[str]
 
 
 def add(db: sqlite3.Connection, recipients: Iterable[str], subject: str, body: str, now: float) -> None:
@@ -70,20 +63,3 @@ def mark_array(db: sqlite3.Connection, number: int, event: str) -> bool:
 
 def unmark_array(db: sqlite3.Connection, number: int, event: str) -> None:
     db.execute("DELETE FROM mailed_arrays WHERE number = ? AND event = ?", (number, event))
-
-
-def array_is_over(db: sqlite3.Connection, number: int) -> bool:
-    query = "SELECT 1 FROM jobs INDEXED BY live_jobs WHERE live AND number = ? LIMIT 1"
-    return db.execute(query, (number,)).fetchone() is None
-
-
-def array_span(db: sqlite3.Connection, number: int) -> ArraySpan:
-    times = db.execute("SELECT min(started_at), max(ended_at) FROM jobs WHERE number = ?", (number,)).fetchone()
-    placements = db.execute("SELECT DISTINCT shares FROM jobs WHERE number = ? AND shares IS NOT NULL", (number,))
-    return ArraySpan(times[0], times[1], {share[0] for (shares,) in placements for share in json.loads(shares)})
-
-
-def unsuccessful_tasks(db: sqlite3.Connection, number: int, limit: int) -> list[tuple[int, str, str]]:
-    """Index, state and reason."""
-    query = "SELECT task, state, reason FROM jobs WHERE number = ? AND state != 'completed' ORDER BY task LIMIT ?"
-    return db.execute(query, (number, limit)).fetchall()

@@ -68,3 +68,11 @@ def test_an_array_that_is_run_again_is_summarised_again(ledger):
     move_each(ledger, transitions.rerun, "again")
     move_each(ledger, transitions.stop, State.FAILED, "failed", 0)
     assert happenings(ledger) == ["ended: 3 cancelled", "ended: 3 failed"]
+
+
+def test_a_job_that_was_moved_is_reported_in_the_queue_that_it_ended_in(ledger):
+    submit(ledger, ("end",), 0)
+    move_each(ledger, lambda job: job._replace(request=job.request._replace(queue="batch", moved_to="standby")))
+    move_each(ledger, transitions.stop, State.CANCELLED, "cancelled", 0)
+    [letter] = outbox.due(ledger.db, 0, 100)
+    assert "Queue: standby" in " ".join(letter.body.split())

@@ -6,7 +6,7 @@ from raccoon.daemon.ledger import Change, Update
 from raccoon.daemon.mail import wording
 from raccoon.model.job import NO_TASK, Job
 from raccoon.model.states import ACTIVE, FINAL, WAITING, State
-from raccoon.store import jobs, outbox
+from raccoon.store import arrays, jobs, outbox
 
 _TASKS_LISTED = 10
 
@@ -55,12 +55,12 @@ def _wants_ending(job: Job, results: Collection[State]) -> bool:
 
 def _summarise_if_over(cluster: str, change: Change, last: Job, was_told: bool) -> None:
     db, number = change.db, last.number
-    if outbox.array_is_over(db, number) and outbox.mark_array(db, number, "end"):
+    if arrays.is_over(db, number) and outbox.mark_array(db, number, "end"):
         counts = jobs.count_states(db, number)
         # A rejection has said it all, unless other tasks ran.
         if _wants_ending(last, counts) and not (was_told and set(counts) == {State.CANCELLED}):
-            unsuccessful = outbox.unsuccessful_tasks(db, number, _TASKS_LISTED)
-            _post(change, last, wording.about_array(cluster, last, counts, outbox.array_span(db, number), unsuccessful))
+            unsuccessful = arrays.unsuccessful_tasks(db, number, _TASKS_LISTED)
+            _post(change, last, wording.about_array(cluster, last, counts, arrays.span(db, number), unsuccessful))
 
 
 def _post(change: Change, job: Job, text: wording.Text) -> None:

@@ -1,17 +1,16 @@
 """The subject and text of each message. Users' text passes through `printable`, so it cannot start a line."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
-
-from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
 from raccoon.model.job import Job
 from raccoon.model.output import output_paths
 from raccoon.model.states import FINAL, State
 from raccoon.model.text import counted, printable
 from raccoon.model.units import format_duration, format_size
-from raccoon.store.outbox import ArraySpan
+from raccoon.node_names import fold
+from raccoon.store.arrays import Span
 
 _SUBJECT_NAME_CHARACTERS = 60
 _HAPPENINGS = {
@@ -43,7 +42,7 @@ def about_job(cluster: str, job: Job, event: str) -> Text:
         ("Run time", format_duration(job.usage.wall_seconds) if ran else None),
         ("CPU time", format_duration(job.usage.cpu_seconds) if ran else None),
         ("Peak memory", format_size(job.usage.peak_memory_bytes) if ran else None),
-        ("Nodes", _folded([share.node for share in job.shares])),
+        ("Nodes", fold([share.node for share in job.shares])),
         *(zip(("Output", "Errors"), output_paths(job), strict=True) if job.attempt else ()),
     ]
     happening = _HAPPENINGS.get(event, job.state.value)
@@ -52,7 +51,7 @@ def about_job(cluster: str, job: Job, event: str) -> Text:
 
 
 def about_array(
-    cluster: str, last: Job, counts: Mapping[State, int], span: ArraySpan, unsuccessful: Sequence[tuple[int, str, str]]
+    cluster: str, last: Job, counts: Mapping[State, int], span: Span, unsuccessful: Sequence[tuple[int, str, str]]
 ) -> Text:
     result = ", ".join(f"{counts[state]:,} {state}" for state in State if state in counts)
     stdout = output_paths(last)[0]
@@ -63,7 +62,7 @@ def about_array(
         *_request(last),
         ("Started", _moment(span.started_at)),
         ("Ended", _moment(span.ended_at)),
-        ("Nodes", _folded(span.nodes)),
+        ("Nodes", fold(span.nodes)),
         ("Output", f"{stdout}, and likewise for the other tasks" if stdout and span.nodes else None),
     ]
     tasks = _table((f"{last.number}_{task}", f"{state}: {reason}") for task, state, reason in unsuccessful)
@@ -75,7 +74,7 @@ def about_array(
 def _request(job: Job) -> list[tuple[str, object]]:
     return [
         ("User", job.owner.user),
-        ("Queue", job.request.queue),
+        ("Queue", job.request.current_queue),
         ("Processors", job.request.processors),
         ("Time limit", format_duration(job.request.wall_seconds)),
         ("Submitted", _moment(job.submitted_at)),
@@ -96,7 +95,3 @@ def _footer(job_id: str) -> str:
 
 def _moment(seconds: float | None) -> str | None:
     return None if seconds is None else time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
-
-
-def _folded(names: Collection[str]) -> str:
-    return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP)) if len(names) > 1 else "".join(names)

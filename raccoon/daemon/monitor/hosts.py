@@ -9,9 +9,6 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from ClusterShell.NodeSet import RESOLVER_NOGROUP as NO_GROUPS
-from ClusterShell.NodeSet import NodeSet
-
 from raccoon.daemon.monitor.sources import Source
 from raccoon.metrics.catalog import is_reserved
 from raccoon.metrics.ganglia import metric_elements
@@ -20,6 +17,7 @@ from raccoon.metrics.rates import rates
 from raccoon.metrics.replies import MAX_HOSTS
 from raccoon.metrics.sample import Counters, Sample, Values
 from raccoon.model.node import NodeFacts
+from raccoon.node_names import fold
 from raccoon.store.monitored_hosts import StoredHost
 
 # gmetad keeps a file for every name that it has ever seen.
@@ -136,8 +134,7 @@ class HostTable:
                 if host.up and not entry.fault:
                     silent.append(entry.host)
         if silent:
-            names = NodeSet.fromlist([host.name for host in silent], resolver=NO_GROUPS)
-            log.warning("down: %s (%s)", names, silent[0].reason)
+            log.warning("down: %s (%s)", fold([host.name for host in silent]), silent[0].reason)
 
     def _why_silent(self, entry: _Entry) -> str:
         if entry.source is None:
