@@ -42,7 +42,7 @@ def count_queues(snapshot: Snapshot) -> dict[str, QueueCounts]:
             counts.suspended += 1
         else:
             counts.running += 1
-            counts.used_cpus += job.request.processors
+            counts.used_cpus += sum(job.cpus_held(share, snapshot.nodes) for share in job.shares)
     for job in in_turns(snapshot.waiting.values()):
         request = job.request
         counts = queues[request.current_queue]

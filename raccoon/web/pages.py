@@ -1,9 +1,10 @@
 """Each page as HTML. Every value is escaped, and characters that do not print are written out."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jinja2
 from markupsafe import Markup
@@ -17,10 +18,11 @@ from raccoon.policy.engine import FacilityShare
 from raccoon.turns import in_turns
 from raccoon.web import charts, nodes, wording
 from raccoon.web.jobs import Jobs, count_queues
-from raccoon.web.query import MAX_SEARCH_LENGTH, SPANS, Paged, Query
+from raccoon.web.query import MAX_SEARCH_LENGTH, SPANS, Query
 from raccoon.web.schedule import Schedule
 from raccoon.web.snapshot import Snapshot
 
+T = TypeVar("T")
 PAGE_ROWS = 50
 MAX_MAP_CELLS = 4096
 _SLOW_SECONDS = 10
@@ -48,6 +50,16 @@ _templates = jinja2.Environment(
 _FILTERS = (wording.number, wording.percent, wording.share, wording.size, wording.rate, wording.duration)
 _templates.filters |= {each.__name__: each for each in (*_FILTERS, wording.moment, wording.node_set, counted)}
 _templates.globals |= {"MAX_SEARCH_LENGTH": MAX_SEARCH_LENGTH, "SPANS": SPANS}
+
+
+class _Paged(Generic[T]):
+    """One page of a list. Past the end it is the last one, because lists shrink while a page is open."""
+
+    def __init__(self, items: Sequence[T], query: Query) -> None:
+        self.total, self.count = len(items), max(1, math.ceil(len(items) / PAGE_ROWS))
+        self.number = min(query.page, self.count)
+        self.skipped = (self.number - 1) * PAGE_ROWS
+        self.items = items[self.skipped : self.skipped + PAGE_ROWS]
 
 
 def _warnings(snapshot: Snapshot) -> Iterator[str]:
@@ -91,7 +103,7 @@ def schedule(snapshot: Snapshot, query: Query) -> bytes:
     jobs = Jobs(snapshot)
     rows = nodes.matching([nodes.row_of(snapshot, name) for name in in_turns(snapshot.nodes)], query.words)
     plan = Schedule(snapshot, jobs.planned.values(), query.span)
-    paged = Paged(plan.bands(rows) if len(rows) > PAGE_ROWS else [[row] for row in rows], query, PAGE_ROWS)
+    paged = _Paged(plan.bands(rows) if len(rows) > PAGE_ROWS else [[row] for row in rows], query)
     unplanned = sum(job.state is State.QUEUED for job in in_turns(snapshot.waiting.values())) - len(jobs.planned)
     return _render("schedule", snapshot, query, plan=plan, paged=paged, jobs=jobs, unplanned=unplanned)
 
@@ -101,12 +113,12 @@ def queue(snapshot: Snapshot, query: Query, finished: Sequence[Job]) -> bytes:
     listed = finished if query.show == "finished" else jobs.listed(query.show)
     held = sum(job.state is State.HELD for job in in_turns(snapshot.waiting.values()))
     counts = {"running": len(snapshot.active), "queued": len(snapshot.waiting) - held, "held": held}
-    paged = Paged(jobs.matching(listed, query.words), query, PAGE_ROWS)
+    paged = _Paged(jobs.matching(listed, query.words), query)
     return _render("queue", snapshot, query, paged=paged, jobs=jobs, counts=counts, finished=finished)
 
 
 def node_list(snapshot: Snapshot, query: Query) -> bytes:
-    paged = Paged(nodes.matching(nodes.all_rows(snapshot), query.words), query, PAGE_ROWS)
+    paged = _Paged(nodes.matching(nodes.all_rows(snapshot), query.words), query)
     return _render("nodes", snapshot, query, paged=paged)
 
 
@@ -135,7 +147,7 @@ def allocations(
     found = [
         each for each in accounts if all(word in f"{each[0].kind} {each[0].name}".casefold() for word in query.words)
     ]
-    return _render("allocations", snapshot, query, paged=Paged(found, query, PAGE_ROWS), shares=shares)
+    return _render("allocations", snapshot, query, paged=_Paged(found, query), shares=shares)
 
 
 def refusal(snapshot: Snapshot, query: Query, message: str) -> bytes:

@@ -1,14 +1,11 @@
 """What a URL asks for. All pages lie side by side and link relatively, so a proxy may put them under any path."""
 
-import math
 import re
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
 from raccoon.model.errors import Fault, RaccoonError
 
-T = TypeVar("T")
 MAX_SEARCH_LENGTH = 200
 SPANS = {"15m": 900, "1h": 3600, "4h": 14400, "12h": 43200, "1d": 86400, "3d": 259200, "14d": 1209600}
 # The parameters of each page. Any other is ignored, so that it cannot defeat the sharing of pages.
@@ -58,13 +55,3 @@ def parse(view: str, text: str) -> Query:
         if key in _CHOICES and value not in _CHOICES[key]:
             raise RaccoonError(f"`{key}` must be one of {', '.join(_CHOICES[key])}")
     return Query(view, page=int(page), **given)
-
-
-class Paged(Generic[T]):
-    """One page of a list. Past the end it is the last one, because lists shrink while a page is open."""
-
-    def __init__(self, items: Sequence[T], query: Query, size: int) -> None:
-        self.total, self.count = len(items), max(1, math.ceil(len(items) / size))
-        self.number = min(query.page, self.count)
-        self.skipped = (self.number - 1) * size
-        self.items = items[self.skipped : self.skipped + size]

@@ -70,8 +70,8 @@ class Schedule:
         self._on_node: defaultdict[str, list[tuple[Stay, int]]] = defaultdict(list)
         for stay in stays:
             for share in in_turns(stay.shares):
-                if node := snapshot.nodes.get(share.node):
-                    self._on_node[node.name].append((stay, node.cpus if stay.job.request.exclusive else share.cpus))
+                if share.node in snapshot.nodes:
+                    self._on_node[share.node].append((stay, stay.job.cpus_held(share, snapshot.nodes)))
 
     def _place(self, moment: float) -> float:
         return round(min(100, max(0, 100 * (moment - self._now) / self._seconds)), 2)

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from raccoon.metrics.host import Host
 from raccoon.model.job import NO_TASK, Job, Owner, Share
 from raccoon.model.node import Node, NodeState
+from raccoon.model.nodespec import parse_nodespec
 from raccoon.model.request import JobRequest
 from raccoon.model.rules import Closure
 from raccoon.model.states import State
 from raccoon.web import charts, history, nodes, pages, wording
-from raccoon.web.jobs import Jobs
+from raccoon.web.jobs import Jobs, count_queues
 from raccoon.web.query import Query
 from raccoon.web.schedule import Schedule
 from raccoon.web.snapshot import Daemon, Snapshot, Stay
@@ -89,6 +90,12 @@ def test_the_queue_follows_the_plan_skips_what_has_left_it_and_is_paged():
     assert ids(1)[:4] == [8, 3, 1, 2]
     assert sorted(ids(1) + ids(2) + ids(3)) == list(range(1, 121))
     assert ids(9) == ids(3)
+
+
+def test_a_queue_counts_all_the_processors_of_a_node_that_its_job_has_to_itself():
+    alone = running(1, 30, n0=1)
+    alone = alone._replace(request=alone.request._replace(nodespec=parse_nodespec("1#excl")))
+    assert count_queues(snapshot(active=[alone, running(2, 30, n1=1)]))["batch"].used_cpus == 5
 
 
 def test_a_name_of_markup_and_bytes_that_are_not_utf8_stays_text():
