@@ -4,6 +4,7 @@ Report tools split a line at blanks and semicolons, and know no quoting. So in w
 character that could mislead them stands as `\\xNN`, and reading turns it back.
 """
 
+import contextlib
 import re
 import time
 from collections.abc import Mapping
@@ -50,13 +51,11 @@ def parse_record(line: str) -> Record:
 
 
 def _fields(message: str) -> dict[str, str]:
-    pairs: list[list[str]] = []
     if '"' not in message and "'" not in message and "=-L " not in message:
-        pairs = [word.split("=", 1) for word in message.split(" ")]
-        try:
-            return dict(pairs)
-        except ValueError:
-            pairs = []
+        # Nearly every line is plain pairs, which splitting reads far faster than the loop below.
+        with contextlib.suppress(ValueError):
+            return dict([word.split("=", 1) for word in message.split(" ")])
+    pairs: list[list[str]] = []
     for word in _WORD.findall(message):
         # TORQUE leaves blanks unquoted, even in a value such as `-L tasks=1 -L tasks=2`.
         if _KEY.match(word) and not (pairs and pairs[-1][0].startswith("Resource_Request") and pairs[-1][-1] == "-L"):

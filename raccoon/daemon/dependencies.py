@@ -208,7 +208,10 @@ class Dependencies:
         for number in news:
             # A list, so that one that can never be met is seen even behind one that is still open.
             met = [self._is_met(kind, job_id) for kind, job_id in waiter.by_number[number]]
-            still_open.discard(number) if all(met) else still_open.add(number)
+            if all(met):
+                still_open.discard(number)
+            else:
+                still_open.add(number)
         return not still_open and not (waiter.is_singleton and any(self._earlier_namesakes(waiter)))
 
     def _is_met(self, kind: str, job_id: str) -> bool:

@@ -17,8 +17,7 @@ def frame(body: bytes) -> bytes:
 class FrameReader:
     """Collects the one message of a connection, however it is split."""
 
-    def __init__(self, limit_bytes: int = MAX_REQUEST_BYTES) -> None:
-        self._limit_bytes = limit_bytes
+    def __init__(self) -> None:
         self._received = bytearray()
 
     def feed(self, data: bytes) -> bytes | None:
@@ -30,7 +29,7 @@ class FrameReader:
         if len(header) < _HEADER_BYTES:
             return None
         size = int(header)
-        if size > self._limit_bytes:
-            raise RaccoonError(f"the message is over the limit of {self._limit_bytes} bytes", Fault.OVER_LIMIT)
+        if size > MAX_REQUEST_BYTES:
+            raise RaccoonError(f"the message is over the limit of {MAX_REQUEST_BYTES} bytes", Fault.OVER_LIMIT)
         end = _HEADER_BYTES + size
         return bytes(self._received[_HEADER_BYTES:end]) if len(self._received) >= end else None

@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import pydantic
+
 from raccoon.accounting.records import file_name, for_each_task
 from raccoon.shepherd.records import sync_folder, write_durably
 from raccoon.store import accounting
@@ -65,8 +67,7 @@ class DailyFiles:
 
 def _load(path: Path) -> Position:
     try:
-        saved = json.loads(path.read_bytes())
-        return Position(int(saved["serial"]), str(saved["name"]), int(saved["offset"]))
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return pydantic.TypeAdapter(Position).validate_json(path.read_bytes())
+    except (FileNotFoundError, pydantic.ValidationError):
         # Every stored row is then compared with the files, and those that they lack are written.
         return Position()

@@ -45,9 +45,8 @@ class Commands:
 
     def __init__(self, settings: Wiki) -> None:
         self._folder = f"{settings.maui_prefix}/bin"
-        self._environment = {"TZ": "UTC"} | ({"MAUIHOMEDIR": settings.maui_home} if settings.maui_home else {})
-        if not settings.maui_home and "MAUIHOMEDIR" in os.environ:
-            self._environment["MAUIHOMEDIR"] = os.environ["MAUIHOMEDIR"]
+        home = settings.maui_home or os.environ.get("MAUIHOMEDIR")
+        self._environment = {"TZ": "UTC"} | ({"MAUIHOMEDIR": home} if home else {})
 
     def require_rights(self) -> None:
         user = account_name(os.geteuid())
