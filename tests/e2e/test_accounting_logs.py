@@ -12,7 +12,7 @@ from lxml import etree
 from raccoon.accounting.records import parse_record
 from raccoon.accounting.xml import SCHEMA
 from tests.accounting import log_lines, types_by_job
-from tests.harness import Site, until
+from tests.harness import until
 
 with warnings.catch_warnings(action="ignore"):
     import pbsacct
@@ -27,29 +27,26 @@ def logged(site, expected):
 
 
 @pytest.fixture(scope="module")
-def day(tmp_path_factory):
+def day(module_site):
     """An instance on which a job has met each fate."""
-    site = Site(tmp_path_factory.mktemp("day"))
-    try:
-        site.up("--nodes", "2", "--cpus", "2", settings="cluster: lab\n")
-        site.shell("sleep 1", "-l", "nodes=2:ppn=2,mem=1gb", "-N", ODD_NAME, "-A", "optics", "--wait", processors=4)
-        site.shell("exit 3")
-        site.shell("trap 'exit 0' TERM; echo > trapped; sleep 600 & wait")
-        site.shell("sleep 600", time="1s")
-        site.shell("true", "--hold")
-        site.shell("true", "--depend", "afterok:2")
-        site.shell("[ -e once ] || { echo > once; sleep 600; }")
-        site.shell("true", "--array", "1-3", "--hold")
-        site.line("trapped"), site.line("once"), site.ended("6")
-        site.run("cmcancel", "3", "5", "8_2")
-        site.client.requeue("2")
-        site.client.requeue("7")
-        site.client.release(["8"])
-        site.client.wait([str(number) for number in range(1, 9)], 60)
-        site.run("raccoon", "down")
-        yield site.up()
-    finally:
-        site.close()
+    site = module_site
+    site.up("--nodes", "2", "--cpus", "2", settings="cluster: lab\n")
+    site.shell("sleep 1", "-l", "nodes=2:ppn=2,mem=1gb", "-N", ODD_NAME, "-A", "optics", "--wait", processors=4)
+    site.shell("exit 3")
+    site.shell("trap 'exit 0' TERM; echo > trapped; sleep 600 & wait")
+    site.shell("sleep 600", time="1s")
+    site.shell("true", "--hold")
+    site.shell("true", "--depend", "afterok:2")
+    site.shell("[ -e once ] || { echo > once; sleep 600; }")
+    site.shell("true", "--array", "1-3", "--hold")
+    site.line("trapped"), site.line("once"), site.ended("6")
+    site.run("cmcancel", "3", "5", "8_2")
+    site.client.requeue("2")
+    site.client.requeue("7")
+    site.client.release(["8"])
+    site.client.wait([str(number) for number in range(1, 9)], 60)
+    site.run("raccoon", "down")
+    return site.up()
 
 
 def test_each_fate_has_its_records(day):
@@ -196,3 +193,10 @@ def test_an_ordinary_user_gets_reports(sandbox):
     site.run(*sandbox.as_user("ann"), "cmsubmit", "-p1", "-t1", "-g", "physics", "--wait", "true")
     report = json.loads(site.run(*sandbox.as_user("ben"), "raccoon", "acct", "--by", "group", "--json").stdout)
     assert [(row["group"], row["jobs"]) for row in report["groups"]] == [("physics", 1)]
+
+
+def test_old_records_leave_the_history_and_stay_in_the_logs(site):
+    site.up(settings="keep_history: 0.5s").shell("true", "--hold")
+    site.client.cancel(["1"])
+    assert logged(site, {"1": "QD"})
+    until(lambda: not site.json("raccoon", "acct", "--by", "record")["records"], "the records to be dropped")

@@ -13,7 +13,7 @@ from aiosmtpd.smtp import SMTP
 from raccoon import instance
 from raccoon.client.connection import Connection
 from raccoon.store import database, outbox
-from tests.harness import Site, until
+from tests.harness import until
 
 
 class Server:
@@ -82,15 +82,16 @@ def server():
 
 
 @pytest.fixture(scope="module")
-def _mailing_site(tmp_path_factory):
-    with contextlib.closing(Server()) as server, contextlib.closing(Site(tmp_path_factory.mktemp("mail"))) as site:
-        yield site.up("--nodes", "2", "--cpus", "50", settings=server.listen().settings), server
+def module_server(module_site):
+    with contextlib.closing(Server()) as server:
+        module_site.up("--nodes", "2", "--cpus", "50", settings=server.listen().settings)
+        yield server
 
 
 @pytest.fixture
-def mailing(_mailing_site):
-    _mailing_site[1].received.clear()
-    return _mailing_site
+def mailing(module_site, module_server):
+    module_server.received.clear()
+    return module_site, module_server
 
 
 def test_the_end_of_a_job_is_mailed_with_its_facts(mailing):
@@ -247,12 +248,10 @@ def test_without_a_mailer_nothing_piles_up_and_sendmail_is_used_once_there_is_on
     assert (site.work / "words").read_text() == "-oi -- ann\n"
     assert f"\nSubject: [raccoon] Job {job_id} (sh) completed\n" in (site.work / "text").read_text()
 
-    site.configure("mail: {sendmail: /bin/false}")
-    site.run("raccoon", "reload")
+    site.reload("mail: {sendmail: /bin/false}")
     site.ended(site.shell("true"))
     assert waiting(site) == 1
-    site.configure("mail: {enabled: no, give_up_after: 0.001s}")
-    site.run("raccoon", "reload")
+    site.reload("mail: {enabled: no, give_up_after: 0.001s}")
     delivered(site, site.shell("true"))
     assert "gave up on 1 " in site.log()
 

@@ -12,11 +12,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from raccoon.daemon.web import server
-from tests.harness import Site, need, until
+from tests.harness import need, until
 from tests.pages import Pages
 from tests.supermon import connect, read_all
 
 SETTINGS = """
+nodes: [{names: "n[0-1]", transport: local, cpus: 2}]
 kill_grace: 1s
 supermon: {interval: 0.5s}
 web: {refresh: 0.2s, hosts: [Status.Lab.Example]}
@@ -28,22 +29,9 @@ projects:
 """
 
 
-@pytest.fixture(scope="module")
-def _instance(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("web"))
-    yield site.up("--nodes", "2", "--cpus", "2", settings=SETTINGS)
-    site.close()
-
-
 @pytest.fixture
-def lab(_instance):
-    yield _instance
-    _instance.cancel_everything()
-
-
-@pytest.fixture
-def pages(lab):
-    return Pages(lab)
+def pages(standing):
+    return Pages(standing)
 
 
 def everything(pages, *jobs):
@@ -56,16 +44,16 @@ def figures(pages):
     return {(each.name, *sorted(each.labels.values())): each.value for family in families for each in family.samples}
 
 
-def test_the_page_is_on_loopback_and_up_prints_its_address(lab, pages):
+def test_the_page_is_on_loopback_and_up_prints_its_address(standing, pages):
     assert pages.address.startswith("127.0.0.1:")
-    assert pages.address in lab.run("raccoon", "up").stderr
+    assert pages.address in standing.run("raccoon", "up").stderr
 
 
-def test_jobs_are_listed_in_order_with_why_they_wait_and_drawn_with_the_gap_they_leave(lab, pages):
-    held = lab.shell("true", "--hold")
-    running = lab.shell("sleep 600", processors=3, time="60")
-    lab.reaches(running, "running")
-    wide = lab.shell("true", "-N", "wide", processors=4)
+def test_jobs_are_listed_in_order_with_why_they_wait_and_drawn_with_the_gap_they_leave(standing, pages):
+    held = standing.shell("true", "--hold")
+    running = standing.shell("sleep 600", processors=3, time="60")
+    standing.reaches(running, "running")
+    wide = standing.shell("true", "-N", "wide", processors=4)
     rows = until(lambda: "reserved for" in "".join(rows := pages.rows("queue")) and rows, "the plan")
     assert [row.split()[0] for row in rows] == [running, wide, held]
     assert "n[0-1]" in rows[0]
@@ -77,15 +65,15 @@ def test_jobs_are_listed_in_order_with_why_they_wait_and_drawn_with_the_gap_they
     assert "Processors in use 3 of 4" in pages.text("")
 
 
-def test_reservations_and_drained_nodes_are_shown(lab, pages):
-    lab.run("raccoon", "drain", "n1", "--reason", "<b>fan</b>")
-    lab.run("raccoon", "reserve", "add", "n0", "--name", "course", "--start", "+1h", "--for", "10m")
+def test_reservations_and_drained_nodes_are_shown(standing, pages):
+    standing.run("raccoon", "drain", "n1", "--reason", "<b>fan</b>")
+    standing.run("raccoon", "reserve", "add", "n0", "--name", "course", "--start", "+1h", "--for", "10m")
     try:
         until(lambda: "drained n1 <b>fan</b>" in pages.text(""), "the drained node")
         until(lambda: "reservation course" in pages.text("schedule"), "the reservation")
     finally:
-        lab.run("raccoon", "resume", "n1")
-        lab.run("raccoon", "reserve", "remove", "course")
+        standing.run("raccoon", "resume", "n1")
+        standing.run("raccoon", "reserve", "remove", "course")
 
 
 def test_allocations_and_shares_are_shown(pages):
@@ -97,49 +85,47 @@ def test_allocations_and_shares_are_shown(pages):
     ]
 
 
-def test_no_page_shows_arguments_environment_script_output_or_paths(lab, pages):
-    script = lab.work / "run.sh"
+def test_no_page_shows_arguments_environment_script_output_or_paths(standing, pages):
+    script = standing.work / "run.sh"
     script.write_text("#!/bin/sh\necho secret-output\n")
-    ran = lab.submit("-p", 1, "-t", 5, "-v", "TOKEN=secret-value", "-o", "secret-file", script, "secret-argument")
-    assert lab.output(ran) == "secret-output\n"
-    (folder := lab.work / "secret-folder").mkdir()
-    broken = lab.shell("echo secret-command", "--hold", "-w", folder)
+    ran = standing.submit("-p", 1, "-t", 5, "-v", "TOKEN=secret-value", "-o", "secret-file", script, "secret-argument")
+    assert standing.output(ran) == "secret-output\n"
+    (folder := standing.work / "secret-folder").mkdir()
+    broken = standing.shell("echo secret-command", "--hold", "-w", folder)
     folder.rmdir()
-    lab.run("cmalter", broken, "--release")
-    assert "secret-folder" in lab.ended(broken)["reason"]
+    standing.run("cmalter", broken, "--release")
+    assert "secret-folder" in standing.ended(broken)["reason"]
     until(lambda: "could not start: No such file" in pages.text("queue?show=finished"), "the failure")
     seen = everything(pages, ran, broken)
     assert "secret" not in seen
-    assert str(lab.work) not in seen
+    assert str(standing.work) not in seen
 
 
-def test_a_reload_hides_names_from_pages_and_from_searches(lab, pages):
-    running = lab.shell("sleep 600", "-N", "zebra", processors=4)
-    user = lab.reaches(running, "running")["user"]
-    waiting, cancelled, held = (lab.shell("true", "-N", "zebra") for _ in range(3))
-    lab.client.cancel(cancelled)
-    lab.client.hold(held, "ask zebra")
+def test_a_reload_hides_names_from_pages_and_from_searches(standing, pages):
+    running = standing.shell("sleep 600", "-N", "zebra", processors=4)
+    user = standing.reaches(running, "running")["user"]
+    waiting, cancelled, held = (standing.shell("true", "-N", "zebra") for _ in range(3))
+    standing.client.cancel(cancelled)
+    standing.client.hold(held, "ask zebra")
     until(lambda: "zebra" in pages.text("queue?q=zebra&show=held"), "the names")
-    lab.configure(SETTINGS.replace("web: {", "web: {hide_names: yes, "))
     try:
-        lab.run("raccoon", "reload")
+        standing.reload(SETTINGS.replace("web: {", "web: {hide_names: yes, "))
         until(lambda: not pages.rows("queue?q=zebra"), "the search to find nothing")
         assert not pages.rows(f"queue?q={user}")
         seen = everything(pages, running, waiting, cancelled, held)
         assert not re.search(rf"zebra|\b{user}\b", seen)
         until(lambda: "waits for" in pages.text(f"job?id={waiting}"), "why it waits")
     finally:
-        lab.configure(SETTINGS)
-        lab.run("raccoon", "reload")
+        standing.reload(SETTINGS)
 
 
-def test_metrics_count_nodes_and_jobs_and_promtool_accepts_them(lab, pages):
+def test_metrics_count_nodes_and_jobs_and_promtool_accepts_them(standing, pages):
     need(shutil.which("promtool"), "promtool")
     completed = ("raccoon_jobs_ended_total", "completed")
-    job = lab.shell("sleep 600", processors=2)
-    lab.reaches(job, "running")
+    job = standing.shell("sleep 600", processors=2)
+    standing.reaches(job, "running")
     before = until(lambda: (now := figures(pages))["raccoon_queue_used_cpus", "batch"] == 2 and now, "the job")
-    lab.output(lab.shell("true"))
+    standing.output(standing.shell("true"))
     now = until(lambda: (now := figures(pages))[completed] == before[completed] + 1 and now, "the count")
     assert now["raccoon_jobs", "batch", "running"] == now["raccoon_thread_up", "wiki"] == 1
     assert now["raccoon_scheduler_wait_seconds_count",] == before["raccoon_scheduler_wait_seconds_count",] + 1
@@ -149,8 +135,8 @@ def test_metrics_count_nodes_and_jobs_and_promtool_accepts_them(lab, pages):
     assert (check.returncode, check.stdout + check.stderr) == (0, b"")
 
 
-def test_healthz_names_the_three_threads(pages):
-    threads = dict.fromkeys(("translate", "wiki", "xmlrpc"), "ok")
+def test_healthz_names_the_threads(pages):
+    threads = dict.fromkeys(("translate", "wiki", "xmlrpc", "accounting", "web"), "ok")
     assert json.loads(pages.source("healthz")) == {"healthy": True, "threads": threads}
 
 

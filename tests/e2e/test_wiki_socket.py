@@ -10,30 +10,24 @@ from raccoon.daemon.maui.memory import LAST_RECORD_DELIVERIES
 from raccoon.daemon.maui.server import MAX_CONNECTIONS
 from raccoon.wiki import envelope, limits
 from raccoon.wiki.framing import frame
-from tests.harness import Site, until
-from tests.maui import SETTINGS, WikiClient, read_to_end
+from tests.harness import until
+from tests.maui import SETTINGS as UNDER_MAUI
+from tests.maui import WikiClient, read_to_end
 
 KEY = 12345
-TWO_NODES = (
-    SETTINGS
+SETTINGS = (
+    UNDER_MAUI
     + f'wiki: {{listen: "127.0.0.1:0", key: {KEY}}}\n'
     + "nodes: [{names: 'n[0-1]', transport: local, cpus: 2, memory: 4gb, properties: [fast]}]\n"
     + "resources: {matlab: 1}\n"
 )
 
 
-@pytest.fixture(scope="module")
-def _shared(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("wiki"))
-    yield site.up(settings=TWO_NODES)
-    site.close()
-
-
 @pytest.fixture
-def rm(_shared):
-    yield _shared
-    _shared.cancel_everything()
-    until(lambda: not WikiClient(_shared).jobs(), "the last records to be delivered")
+def rm(standing):
+    yield standing
+    standing.cancel_everything()
+    until(lambda: not WikiClient(standing).jobs(), "the last records to be delivered")
 
 
 @pytest.fixture
@@ -215,7 +209,7 @@ def test_a_request_that_maui_would_mangle_is_refused_at_submission(rm):
 
 
 def test_last_records_are_kept_until_read_also_across_a_crash(site):
-    wiki = WikiClient(site.up(settings=TWO_NODES))
+    wiki = WikiClient(site.up(settings=SETTINGS))
     finished, cancelled = site.shell("exit 3"), site.shell("true")
     assert set(wiki.jobs()) == {finished, cancelled}
     assert "n1" in wiki.nodes()
@@ -223,7 +217,7 @@ def test_last_records_are_kept_until_read_also_across_a_crash(site):
     site.run("cmcancel", cancelled)
     site.ended(finished)
     site.kill_daemon()
-    site.up(settings=TWO_NODES.replace("n[0-1]", "n0"))
+    site.up(settings=SETTINGS.replace("n[0-1]", "n0"))
     for _ in range(2 * LAST_RECORD_DELIVERIES):
         with wiki.connect() as impatient:
             impatient.sendall(frame(b"CMD=GETJOBS ARG=0:ALL"))
@@ -237,7 +231,7 @@ def test_last_records_are_kept_until_read_also_across_a_crash(site):
 
 
 def test_of_twenty_thousand_jobs_maui_sees_the_running_and_the_best_of_the_rest(site):
-    wiki = WikiClient(site.up(settings=TWO_NODES))
+    wiki = WikiClient(site.up(settings=SETTINGS))
     held = site.shell("true", "--array", "1-10000", "--hold")
     shown_first = set(wiki.jobs())
     queued = site.shell("sleep 600", "--array", "1-10000")
@@ -253,7 +247,7 @@ def test_replies_stay_within_mauis_limits_on_a_cluster_beyond_them(site):
     name = "n" * 50
     properties = [f"{'p' * 55}{number}" for number in range(150)]
     nodes = f"nodes: [{{names: '{name}[1-5200].invalid', cpus: 4, properties: {properties}}}]\n"
-    wiki = WikiClient(site.up(settings=SETTINGS + 'wiki: {listen: "127.0.0.1:0"}\n' + nodes))
+    wiki = WikiClient(site.up(settings=UNDER_MAUI + 'wiki: {listen: "127.0.0.1:0"}\n' + nodes))
     nodes = wiki.nodes()
     assert len(nodes) == limits.NODES
     assert {record["STATE"] for record in nodes.values()} == {"Down"}
@@ -271,7 +265,7 @@ with socket.create_connection(("127.0.0.1", 7321)) as connection:
 
 
 def test_another_user_cannot_send_commands(sandbox):
-    site = sandbox.site.up("--nodes", "1", settings=SETTINGS)
+    site = sandbox.site.up("--nodes", "1", settings=UNDER_MAUI)
     job_id = site.shell("true")
 
     def cancel(user, then="read"):
@@ -283,7 +277,7 @@ def test_another_user_cannot_send_commands(sandbox):
     site.run("kill", "-STOP", pid)
     cancel("ben", then="leave")
     site.run("kill", "-CONT", pid)
-    site.configure(SETTINGS + "wiki: {user: ops}\n")
+    site.configure(UNDER_MAUI + "wiki: {user: ops}\n")
     assert "SC=-5" in cancel("ops")
     site.run("raccoon", "reload")
     assert "SC=-5" in cancel("ben")
