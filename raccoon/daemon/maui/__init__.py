@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 def install(core: "Core", gate: "Gate") -> None:
     if core.settings.scheduler == "maui":
-        # Imported here, so that commands can use `setup` without loading Twisted.
+        # Imported here, so that commands can use `setup` and `checks` without loading Twisted.
         from raccoon.daemon.maui.service import Service
 
         Service(core, gate)
