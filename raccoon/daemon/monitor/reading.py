@@ -40,7 +40,7 @@ class Reader:
             return self._read_description(source, text)
         problem, wish, count = answer.problem, Wish.NOTHING, 0
         try:
-            for name, reply in in_turns(_spoken_for(source, read_reply(text))):
+            for name, reply in _spoken_for(source, read_reply(text)):
                 count += 1
                 if not self._take(source, name, reply, answer):
                     wish = Wish.DESCRIPTION
@@ -116,7 +116,7 @@ def _spoken_for(source: Source, replies: Iterator[HostReply]) -> Iterator[tuple[
             yield node, next((reply for reply in offered if reply.name == node), offered[0])
         return
     seen = set()
-    for reply in replies:
+    for reply in in_turns(replies):
         name = reply.name or source.bare_name
         if name.lower() not in seen and (not source.nodes or name in source.nodes):
             seen.add(name.lower())
