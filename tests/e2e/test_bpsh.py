@@ -61,8 +61,7 @@ def test_refusals_say_why(cluster, words, status, message):
 
 def test_the_first_word_is_a_node_list_only_when_it_can_be_one(cluster):
     for name in ("0", "n0"):
-        (cluster.work / name).write_text('#!/bin/sh\necho program "$@"\n')
-        (cluster.work / name).chmod(0o755)
+        cluster.script(name, 'echo program "$@"')
     script = "PATH=.:$PATH; bpsh 0; bpsh -- n0 x; bpsh n0 echo node; bpsh echo 0; bpsh n1 echo escaped || true"
     job_id = cluster.shell(script, "-l", "nodes=n0")
     assert cluster.output(job_id) == "program\nprogram x\nnode\n0\n"
