@@ -142,6 +142,19 @@ class Site:
         assert job["state"] == "completed", job
         return pathlib.Path(job["stdout"]).read_bytes().decode("utf-8", "surrogateescape")
 
+    def node(self, name):
+        return next(node for node in self.client.nodes() if node["name"] == name)
+
+    def becomes(self, name, state):
+        return until(lambda: (node := self.node(name))["state"] == state and node, f"{name} to be {state}")
+
+    def script(self, name, body):
+        """A program in sh, kept in the working directory."""
+        path = self.work / name
+        path.write_text(f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+        return path
+
     def line(self, name):
         """The line that a job writes to a file in the working directory."""
         path = self.work / name

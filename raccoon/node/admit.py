@@ -20,10 +20,12 @@ def admit(instance: Instance) -> None:
         uid = pwd.getpwnam(os.environ["PAM_USER"]).pw_uid
     except KeyError:
         raise RaccoonError("PAM_USER does not name a user; --admit is for pam_exec") from None
+    if uid == 0:
+        return
     folder = node_socket.folder(str(instance.home), local=False)
     connection = os.environ.get(CONNECTION_VARIABLE, "")
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while uid != 0:
+    while True:
         try:
             answer = node_socket.ask(folder, {"op": "admit", "uid": uid, "connection": connection})
         except OSError:

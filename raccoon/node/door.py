@@ -48,7 +48,10 @@ class Door:
             # A job's connections are its own, but outside a job bpsh shares one with whatever else the user runs.
             if message["lease"] and (sshd := members.sshd_above(peer.pid)) and members.uid_of(sshd.pid) == peer.uid:
                 lease.connections = {*filter(members.is_alive, lease.connections), members.key_of(sshd)}
-        self._keeper.save(lease) if is_first else self._keeper.save_soon(lease)
+        if is_first:
+            self._keeper.save(lease)
+        else:
+            self._keeper.save_soon(lease)
         return answer
 
     def _lease_for(self, uid: int, lease_id: str, node: str) -> Lease | None:
@@ -82,7 +85,7 @@ class Door:
         if not self._keeper.leases_of(uid):
             raise RaccoonError("you have no job on this node; `cmsubmit -I` gets you one", Fault.FORBIDDEN)
         if sshd := members.sshd_above(peer.pid):
-            self._keeper.logins.append(members.Login(*members.key_of(sshd), uid, str(message["connection"])))
+            self._keeper.add_login(members.Login(*members.key_of(sshd), uid, str(message["connection"])))
             self._on_login()
         return {}
 

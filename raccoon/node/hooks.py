@@ -21,7 +21,7 @@ _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class HookRunner:
-    """Hooks run on threads, since even starting one can hang on a network file system."""
+    """Each hook is waited for on a thread."""
 
     def __init__(self, reactor: Any, home: str) -> None:
         self._reactor, self._home = reactor, home
@@ -58,8 +58,10 @@ class HookRunner:
         return f"{fault}: {said}" if fault and said else fault
 
     def _wait(self, program: str, timeout_seconds: float, environment: dict[str, str], output: int) -> str:
+        # Popen waits for the exec, which can hang on a network file system. By way of sh, that is timed too.
+        argv = ["/bin/sh", "-c", 'exec "$1"', "sh", program]
         process = subprocess.Popen(
-            [program], stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+            argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
         )
         self._running.add(process.pid)
         try:

@@ -24,6 +24,7 @@ from raccoon.node.lease import RECORD_SUFFIX, Lease, clock
 from raccoon.node.members import Census, Login
 from raccoon.shepherd import processes
 
+LOGINS_BEFORE_PRUNING = 8
 _LAST_WORDS_SECONDS = 0.1
 _LOGOUT_SECONDS = 1.0
 _SAVE_DELAY_SECONDS = 0.2
@@ -39,7 +40,7 @@ class Keeper:
         self.leases: dict[str, Lease] = {}
         self.policies: Mapping[str, NodePolicy] = {}
         self.claims: Mapping[str, str] = {}  # why each unavailable node is so
-        self.logins: list[Login] = []  # kept until their user has no job here
+        self.logins: list[Login] = []  # dropped when their user has no job here
         self.orphans: set[str] = set()  # leases that the master has given up, until they are clean
         self.on_report: Callable[[Report], None] = lambda _: None
         self._cores = sorted(os.sched_getaffinity(0))
@@ -181,7 +182,7 @@ class Keeper:
                 was_warned = True
             else:
                 emptied_at = emptied_at or clock()
-                sshds = census.present((login.pid, login.start_ticks) for login in self._logins_for(lease))
+                sshds = census.present(login.key for login in self._logins_for(lease))
                 carriers = members.living([*census.present([*lease.steps, *lease.connections]), *census.below(sshds)])
                 if not carriers and not members.living(sshds):
                     return
@@ -191,6 +192,13 @@ class Keeper:
                 if clock() - emptied_at >= _LOGOUT_SECONDS:
                     processes.send([*carriers, *sshds], signal.SIGKILL)
             await deferLater(self._reactor, min(0.005 + (clock() - started) / 5, 0.5), lambda: None)
+
+    def add_login(self, login: Login) -> None:
+        """A user keeps at least one, by which `has_processes` knows that something may have come in."""
+        own = [other for other in self.logins if other.uid == login.uid]
+        if len(own) >= LOGINS_BEFORE_PRUNING:
+            self.logins = [other for other in self.logins if other.uid != login.uid] + members.logins_in_use(own)
+        self.logins.append(login)
 
     def _logins_for(self, lease: Lease) -> list[Login]:
         """While its user has another job here, there is no telling which a login is for."""
@@ -238,9 +246,13 @@ class Keeper:
         for lease in leases:
             if lease.is_live and lease.is_restrained:
                 lease.restrain()
-            if lease.is_live and lease.report != before[lease.terms.id]:
+            if not lease.is_live or lease.report == before[lease.terms.id]:
+                continue
+            if lease.terms.cpu_seconds:
                 # The master adds up the nodes' CPU time, for a limit that none reaches alone.
-                self._publish(lease) if lease.terms.cpu_seconds else self.save_soon(lease)
+                self._publish(lease)
+            else:
+                self.save_soon(lease)
 
     def end_expired(self) -> None:
         for lease in [lease for lease in self.leases.values() if lease.is_live and lease.has_expired]:
@@ -286,7 +298,10 @@ class Keeper:
 
     def _publish(self, lease: Lease) -> None:
         # The master makes up for a local lease that a crash loses, and most are gone before they are written.
-        self.save_soon(lease) if self._local else self.save(lease)
+        if self._local:
+            self.save_soon(lease)
+        else:
+            self.save(lease)
         self.on_report(lease.report)
 
     def save(self, lease: Lease) -> None:

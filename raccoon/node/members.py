@@ -25,6 +25,14 @@ class Login(NamedTuple):
     uid: int
     connection: str  # the addresses and ports, which sshd puts in the environment of all that it starts
 
+    @property
+    def key(self) -> Key:
+        return self.pid, self.start_ticks
+
+    @property
+    def mark(self) -> str:
+        return f"{CONNECTION_VARIABLE}={self.connection}"
+
 
 def key_of(process: Process) -> Key:
     return process.pid, process.start_ticks
@@ -95,9 +103,9 @@ class Members:
     def find(self, census: Census, steps: Collection[Key], logins: Collection[Login] = ()) -> list[Process]:
         """Oldest first, so parents come before children. The steps, and what holds their sessions, are left out."""
         tag = f"{TAG_VARIABLE}={self._tag}"
-        marks = {tag, *(f"{CONNECTION_VARIABLE}={login.connection}" for login in logins if login.connection)}
+        marks = {tag, *(login.mark for login in logins if login.connection)}
         marked = [p for p in census.everyone if key_of(p) in self._known or self._has_mark(census, p, marks)]
-        sshds = census.present((login.pid, login.start_ticks) for login in logins)
+        sshds = census.present(login.key for login in logins)
         marked += filter(self._is_users, census.below(sshds))
         roots = census.present(steps)
         carriers = {step.pid for step in roots}
@@ -118,6 +126,13 @@ class Members:
 
     def _is_users(self, process: Process) -> bool:
         return uid_of(process.pid) == self._uid and not name_of(process.pid).startswith("sshd")
+
+
+def logins_in_use(logins: Iterable[Login]) -> list[Login]:
+    """Those that are open, or have left a process behind."""
+    census = Census()
+    marks = {mark for process in census.everyone for mark in census.variables(process)}
+    return [login for login in logins if login.key in census.by_key or login.mark in marks]
 
 
 def living(members: Iterable[Process]) -> list[Process]:

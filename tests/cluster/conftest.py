@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from raccoon.client import Client
-from tests.harness import Site, need, until
+from tests.harness import Site, need
 from tools import cluster as namespaces
 
 TIMINGS = "kill_grace: 2s\nsupermon: {interval: 1s}\nadministrators: [ops]\n"
@@ -37,10 +37,10 @@ class Lab(namespaces.Cluster):
         self.settings = TIMINGS + settings
 
     def node(self, name):
-        return next(node for node in self.client.nodes() if node["name"] == name)
+        return self.login().node(name)
 
     def becomes(self, name, state):
-        return until(lambda: (node := self.node(name))["state"] == state and node, f"{name} to be {state}")
+        return self.login().becomes(name, state)
 
     def running(self, program, host):
         found = []
@@ -57,12 +57,6 @@ class Lab(namespaces.Cluster):
                 with contextlib.suppress(psutil.Error):
                     found += [(name, process.cmdline())] * (process.uids().real == namespaces.IDS[user])
         return found
-
-    def script(self, name, body):
-        path = self.work / name
-        path.write_text(f"#!/bin/sh\n{body}\n")
-        path.chmod(0o755)
-        return path
 
 
 @pytest.fixture(scope="session")
@@ -84,9 +78,7 @@ def lab(_standing_lab):
     yield lab
     print(*(path.read_text(errors="replace")[-2000:] for path in lab.work.glob("*.e[0-9]*")))
     print(*(path.read_text(errors="replace")[-800:] for path in lab.folder.glob("logs/*-raccoon.log")))
-    if live := [job["id"] for job in lab.client.jobs()]:
-        lab.login("root").run("cmcancel", *live, status=None)
-        lab.client.wait(live, 60)
+    lab.login("root").cancel_everything()
     if lab.settings != Lab.settings:
         lab.reload(PLAIN_NODES)
     if any("drained" in f"{node['state']} {node['reason']}" for node in lab.client.nodes()):

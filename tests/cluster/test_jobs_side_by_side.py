@@ -1,8 +1,9 @@
 """Commands and jobs that share connections or a node must not be taken for each other."""
 
+import json
 import sys
 
-from tests.cluster.test_workstations import Workstation
+from raccoon.node.keeper import LOGINS_BEFORE_PRUNING
 from tests.harness import until
 
 STUBBORN_HOG = (
@@ -43,14 +44,14 @@ def test_what_plain_ssh_starts_ends_with_its_own_job(lab, ann):
     assert lab.owned_by("ann") == []
 
 
-def test_a_suspended_job_that_is_cancelled_gets_to_act_on_term(lab, ann):
-    workstation = Workstation(lab, "stop")
-    program = 'trap "echo saved on $RACCOON_NODE; exit" TERM; sleep 600 & wait'
-    job_id = ann.submit("-l", "nodes=n0+n1", "-t", "5", "bpsh", "sh", "-c", program)
-    until(lambda: workstation.programs("n0") and workstation.programs("n1"), "the job's programs")
-    workstation.owner_returns()
-    ann.reaches(job_id, "suspended")
-    until(lambda: workstation.programs("n0")[0].status() == "stopped", "the other node to stop too")
+def test_a_node_forgets_logins_that_left_nothing_behind(lab, ann):
+    job_id = ann.shell("sleep 600", "-l", "nodes=n1")
+    ann.reaches(job_id, "running")
+    ann.run("ssh", "n1", "setsid -f tail -f /dev/null >/dev/null 2>&1")
+    ann.run("sh", "-ec", f"for i in $(seq {LOGINS_BEFORE_PRUNING + 2}); do ssh n1 true; done")
+    (state,) = lab.hosts["n1"].root.glob("run/raccoon/hosts/*/leases/state")
+    assert len(json.loads(state.read_text())["logins"]) < LOGINS_BEFORE_PRUNING
+    assert lab.running("tail", "n1")
     ann.run("cmcancel", job_id)
-    assert ann.ended(job_id)["state"] == "cancelled"
-    assert sorted((ann.work / f"bpsh.o{job_id}").read_text().splitlines()) == ["saved on n0", "saved on n1"]
+    ann.ended(job_id)
+    assert lab.owned_by("ann") == []

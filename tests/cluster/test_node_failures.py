@@ -124,7 +124,7 @@ def test_a_job_that_is_refused_again_and_again_is_held_with_the_reason(lab):
 
 
 def test_hooks_run_on_the_node_as_root(lab, ann):
-    hook = lab.script("hook", f"echo $(hostname) $(id -u) $RACCOON_JOB_ID $RACCOON_USER >> {ann.work}/calls")
+    hook = ann.script("hook", f"echo $(hostname) $(id -u) $RACCOON_JOB_ID $RACCOON_USER >> {ann.work}/calls")
     lab.reload(f"hooks: {{prologue: {hook}, epilogue: {hook}}}\nnodes: [{{names: 'n[0-2]', cpus: 2}}]\n")
     job_id = ann.shell("cat calls", "-l", "nodes=n2")
     assert ann.output(job_id) == f"n2 0 {job_id} ann\n"

@@ -180,7 +180,7 @@ def test_jobs_that_share_a_node_get_separate_cores(lab, ann):
 
 def test_a_script_runs_on_its_node_and_submits_its_successor(lab, ann):
     lab.reload("queues: {batch: {on_node: true}}\nnodes: [{names: 'n[0-2]', cpus: 2}]\n")
-    script = lab.script("first.sh", "#PBS -l nodes=n2,walltime=5:00:00\nhostname\ncd $PBS_O_WORKDIR\n" + SUCCESSOR)
+    script = ann.script("first.sh", "#PBS -l nodes=n2,walltime=5:00:00\nhostname\ncd $PBS_O_WORKDIR\n" + SUCCESSOR)
     host, nodes, successor = ann.output(ann.submit(script)).splitlines()
     assert (host, nodes) == ("n2", "n2")
     assert ann.output(successor) == "n0 ann\n"
@@ -254,9 +254,9 @@ def test_check_passes_the_cluster_and_names_what_a_node_lacks(lab, ann):
     assert "n2: cannot log in over SSH" in said
 
 
-def test_check_names_another_version_a_wrong_clock_and_a_missing_installation(lab):
+def test_check_names_another_version_a_wrong_clock_and_a_missing_installation(lab, ann):
     older = r"""s/"version": "[^"]*"/"version": "0.0"/; s/"time": [0-9.]*/"time": 0/"""
-    python = lab.script("python", f"""test $(hostname) != n2 && {sys.executable} "$@" | sed '{older}'""")
+    python = ann.script("python", f"""test $(hostname) != n2 && {sys.executable} "$@" | sed '{older}'""")
     lab.configure(f"{lab.settings}node_python: {python}\n")
     try:
         report = lab.login("root").run("raccoon", "check", status=1)

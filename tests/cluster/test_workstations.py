@@ -104,3 +104,16 @@ def test_the_node_acts_while_the_master_is_away_and_the_master_catches_up(lab, a
     finally:
         lab.master.start("raccoon", "serve")
     ann.reaches(job_id, "suspended" if action == "stop" else "queued")
+
+
+def test_a_suspended_job_that_is_cancelled_gets_to_act_on_term(lab, ann):
+    workstation = Workstation(lab, "stop")
+    program = 'trap "echo saved on $RACCOON_NODE; exit" TERM; sleep 600 & wait'
+    job_id = ann.submit("-l", "nodes=n0+n1", "-t", "5", "bpsh", "sh", "-c", program)
+    until(lambda: workstation.programs("n0") and workstation.programs("n1"), "the job's programs")
+    workstation.owner_returns()
+    ann.reaches(job_id, "suspended")
+    until(lambda: workstation.programs("n0")[0].status() == "stopped", "the other node to stop too")
+    ann.run("cmcancel", job_id)
+    assert ann.ended(job_id)["state"] == "cancelled"
+    assert sorted((ann.work / f"bpsh.o{job_id}").read_text().splitlines()) == ["saved on n0", "saved on n1"]

@@ -1,56 +1,34 @@
 """The local nodes' daemon, site hooks, and the rules that nodes put on starts."""
 
 import contextlib
+import fcntl
 import getpass
 import grp
 import json
 import os
+import re
+import signal
 import time
 
 import pytest
 
 from raccoon import sockets
 from raccoon.rpc import node_socket
-from tests.harness import Site, process_state, until
+from tests.harness import process_state, until
 
-TWO_NODES = "nodes: [{names: 'n[0-1]', transport: local, cpus: 1}]\n"
-
-
-@pytest.fixture(scope="module")
-def _standing(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("nodes"))
-    yield site.up(settings=TWO_NODES)
-    site.close()
+SETTINGS = "nodes: [{names: 'n[0-1]', transport: local, cpus: 1}]\n"
 
 
 @pytest.fixture
-def lab(_standing, tmp_path):
+def lab(standing):
     """Each test gives it the settings that it needs."""
-    _standing.work = tmp_path
-    yield _standing
-    _standing.cancel_everything()
-    reload(_standing, TWO_NODES)
-    _standing.run("raccoon", "resume", "all")
-
-
-def reload(site, settings):
-    site.configure(settings)
-    site.run("raccoon", "reload")
+    yield standing
+    standing.cancel_everything()
+    standing.reload(SETTINGS).run("raccoon", "resume", "all")
 
 
 def program(site, name, body):
-    path = site.work / name
-    path.write_text(f"#!/bin/sh\ncd {site.work}\n{body}\n")
-    path.chmod(0o755)
-    return path
-
-
-def node(site, name):
-    return next(node for node in site.client.nodes() if node["name"] == name)
-
-
-def becomes(site, name, state):
-    return until(lambda: (found := node(site, name))["state"] == state and found, f"{name} to be {state}")
+    return site.script(name, f"cd {site.work}\n{body}")
 
 
 def node_daemon(site):
@@ -73,7 +51,7 @@ def test_a_killed_node_daemon_is_replaced_and_harms_no_job(lab):
     os.mkfifo(lab.work / "go")
     job_id = lab.shell("read word < go; bpsh echo still here")
     lab.reaches(job_id, "running")
-    os.kill(first := node_daemon(lab), 9)
+    os.kill(first := node_daemon(lab), signal.SIGKILL)
     (lab.work / "go").write_text("\n")
     assert lab.output(job_id) == "still here\n"
     assert node_daemon(lab) != first
@@ -81,7 +59,7 @@ def test_a_killed_node_daemon_is_replaced_and_harms_no_job(lab):
 
 
 def test_drain_keeps_its_reason_over_a_restart_and_resume_lets_jobs_on(site):
-    site.up(settings=TWO_NODES)
+    site.up(settings=SETTINGS)
     site.run("raccoon", "drain", "n[0-1]", "--reason", "bad\x1b DIMM")
     job_id = site.shell("echo $NODES")
     site.kill_daemon()
@@ -97,10 +75,10 @@ def test_drain_keeps_its_reason_over_a_restart_and_resume_lets_jobs_on(site):
 
 def test_a_refused_start_frees_its_processors_and_the_job_runs_once(lab):
     prologue = program(lab, "prologue", "test $RACCOON_NODE != n0 || { echo scratch; echo is full >&2; exit 3; }")
-    reload(lab, f"{TWO_NODES}hooks: {{prologue: {prologue}}}\n")
+    lab.reload(f"{SETTINGS}hooks: {{prologue: {prologue}}}\n")
     job = lab.ended(lab.shell("echo $NODES >> runs"))
     assert (job["state"], (lab.work / "runs").read_text()) == ("completed", "1\n")
-    refused = node(lab, "n0")
+    refused = lab.node("n0")
     assert (refused["state"], refused["cpus_used"]) == ("drained", 0)
     assert refused["reason"] == "its prologue exited with status 3: scratch is full"
     assert any(refused["reason"] in event["detail"] for event in job["events"])
@@ -108,16 +86,27 @@ def test_a_refused_start_frees_its_processors_and_the_job_runs_once(lab):
 
 def test_an_epilogue_that_hangs_is_killed_and_drains_the_node(lab):
     epilogue = program(lab, "epilogue", "echo unmounting; sleep 600 & echo $! > pid; wait")
-    reload(lab, f"{TWO_NODES}hooks: {{epilogue: {epilogue}, timeout: 2s}}\n")
+    lab.reload(f"{SETTINGS}hooks: {{epilogue: {epilogue}, timeout: 2s}}\n")
     assert lab.ended(lab.shell("true"))["state"] == "completed"
-    assert node(lab, "n0")["reason"] == "its epilogue took over 2s: unmounting"
+    assert lab.node("n0")["reason"] == "its epilogue took over 2s: unmounting"
     assert process_state(int(lab.line("pid"))) is None
+
+
+def test_a_hook_that_hangs_before_it_starts_is_timed_too(lab):
+    epilogue = program(lab, "epilogue", "true")
+    lab.reload(f"{SETTINGS}hooks: {{epilogue: {epilogue}, timeout: 1s}}\n")
+    with epilogue.open() as file:
+        # A lease makes others wait to open the file, as a dead file server would. Its holder is sent a signal.
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        lab.ended(lab.shell("true"))
+    assert lab.node("n0")["reason"] == "its epilogue took over 1s"
 
 
 def test_a_job_cancelled_in_its_prologue_never_runs_and_gets_its_epilogue(lab):
     os.mkfifo(lab.work / "go")
     prologue, epilogue = program(lab, "pro", "echo > in; read word < go"), program(lab, "epi", "echo > out")
-    reload(lab, f"{TWO_NODES}hooks: {{prologue: {prologue}, epilogue: {epilogue}}}\n")
+    lab.reload(f"{SETTINGS}hooks: {{prologue: {prologue}, epilogue: {epilogue}}}\n")
     job_id = lab.shell("touch ran")
     lab.line("in")
     lab.run("cmcancel", job_id)
@@ -133,19 +122,17 @@ def test_a_failed_or_missing_health_check_drains_the_node(lab):
         f"{{names: {name}, transport: local, hooks: {{health_check: {path}, health_interval: 0.1s}}}}"
         for name, path in (("n0", check), ("n1", "/absent"))
     ]
-    reload(lab, f"nodes: [{', '.join(ranges)}]\n")
-    assert (
-        becomes(lab, "n1", "drained")["reason"] == "its health check /absent cannot be run: No such file or directory"
-    )
-    assert node(lab, "n0")["state"] == "up"
+    lab.reload(f"nodes: [{', '.join(ranges)}]\n")
+    assert re.search("status 127: .*/absent: .*(not found|No such file)", lab.becomes("n1", "drained")["reason"])
+    assert lab.node("n0")["state"] == "up"
     (lab.work / "fan").write_text("fan 2 has stopped\n")
     (lab.work / "fan").rename(lab.work / "fault")
-    assert becomes(lab, "n0", "drained")["reason"] == "its health check exited with status 1: fan 2 has stopped"
+    assert lab.becomes("n0", "drained")["reason"] == "its health check exited with status 1: fan 2 has stopped"
 
 
 def test_the_wrapper_is_given_the_command_and_a_queue_can_have_its_own(lab):
     site_wide, own = (program(lab, name, f'echo {name} $# ${{RACCOON_NODE-}}; exec "$@"') for name in ("site", "own"))
-    reload(lab, f"{TWO_NODES}wrapper: {site_wide}\nqueues: {{batch: {{}}, far: {{wrapper: {own}, on_node: yes}}}}\n")
+    lab.reload(f"{SETTINGS}wrapper: {site_wide}\nqueues: {{batch: {{}}, far: {{wrapper: {own}, on_node: yes}}}}\n")
     assert lab.output(lab.submit("-p", "1", "-t", "5", "echo", "a b", "c")) == "site 3\na b c\n"
     assert lab.output(lab.submit("-p", "1", "-t", "5", "-c", "far", "echo", "d")) == "own 2 n0\nd\n"
 
@@ -155,16 +142,16 @@ def test_default_variables_come_from_site_queue_group_and_user_in_turn(lab):
         return f"{{environment: {json.dumps(dict.fromkeys(names, source))}}}"
 
     settings = (
-        f"{TWO_NODES}{layer('site', 'ABCDE')[1:-1]}\nqueues: {{batch: {layer('queue', 'BCDE')}}}\n"
+        f"{SETTINGS}{layer('site', 'ABCDE')[1:-1]}\nqueues: {{batch: {layer('queue', 'BCDE')}}}\n"
         f"groups: {{{grp.getgrgid(os.getgid()).gr_name}: {layer('group', 'CDE')}}}\n"
         f"users: {{{getpass.getuser()}: {layer('user', 'DE')}}}\n"
     )
-    reload(lab, settings)
+    lab.reload(settings)
     assert lab.output(lab.shell("echo $A $B $C $D $E", env={"E": "own"})) == "site queue group user own\n"
 
 
 def test_the_master_hosts_no_more_than_its_cap_and_on_node_jobs_do_not_count(lab):
-    reload(lab, f"{TWO_NODES}max_hosted_jobs: 1\n")
+    lab.reload(f"{SETTINGS}max_hosted_jobs: 1\n")
     first, second = lab.shell("sleep 600"), lab.shell("true")
     lab.output(lab.shell("true", "--on-node"))
     until(lambda: "hosts at most 1 job" in (lab.job(second)["reason"] or ""), "the reason")
@@ -175,7 +162,7 @@ def test_the_master_hosts_no_more_than_its_cap_and_on_node_jobs_do_not_count(lab
 def test_a_node_takes_only_the_queues_groups_and_programs_that_it_allows(lab):
     def goes_to(allow, *words):
         picky = f"{{names: n0, transport: local, cpus: 1, allow: {allow}}}"
-        reload(lab, f"queues: {{batch: {{}}, night: {{}}}}\nnodes: [{picky}, {{names: n1, transport: local, cpus: 1}}]")
+        lab.reload(f"queues: {{batch: {{}}, night: {{}}}}\nnodes: [{picky}, {{names: n1, transport: local, cpus: 1}}]")
         return lab.ended(lab.submit("-p", "1", "-t", "5", *words))["task_nodes"]
 
     assert goes_to("{queues: night}", "true") == ["n1"]
@@ -186,7 +173,7 @@ def test_a_node_takes_only_the_queues_groups_and_programs_that_it_allows(lab):
 
 
 def test_a_job_sees_only_the_gpus_that_it_was_given(lab):
-    reload(lab, "nodes: [{names: n0, transport: local, cpus: 3, gpus: 3}]\n")
+    lab.reload("nodes: [{names: n0, transport: local, cpus: 3, gpus: 3}]\n")
     show = "bpsh sh -c 'echo \"[$CUDA_VISIBLE_DEVICES]\"'"
     lab.reaches(lab.shell("sleep 600", "-l", "nodes=1:gpus=1"), "running")
     assert lab.output(lab.shell(show, "-l", "nodes=1:gpus=2")) == "[1,2]\n"
@@ -198,28 +185,50 @@ def hours_from_now(first_minutes, last_minutes):
     return f"hours: '{'-'.join(clock)}', timezone: UTC"
 
 
-def test_no_job_starts_that_the_end_of_the_hours_would_kill(lab):
-    def workstation(conditions):
-        reload(lab, f"nodes: [{{names: n0, transport: local, cpus: 2, available: {{{conditions}}}}}]\n")
+def workstation(conditions):
+    return f"nodes: [{{names: n0, transport: local, cpus: 2, available: {{{conditions}}}}}]\n"
 
+
+def test_no_job_starts_that_the_end_of_the_hours_would_kill(lab):
     day = time.strftime("%a", time.gmtime(time.time() + 2 * 86400))
-    workstation(f"hours: '{day} 00:00-00:01', timezone: UTC")
+    lab.reload(workstation(f"hours: '{day} 00:00-00:01', timezone: UTC"))
     closed = f"it is outside its hours until {day} 00:00 UTC"
-    until(lambda: node(lab, "n0")["reason"] == closed, "the node to close")
-    workstation("free_memory: 900tb")
-    until(lambda: node(lab, "n0")["reason"] == "it has under 900tb of RAM free", "the node to be short of memory")
-    workstation(f"{hours_from_now(-600, 30)}, action: kill")
+    until(lambda: lab.node("n0")["reason"] == closed, "the node to close")
+    lab.reload(workstation("free_memory: 900tb"))
+    until(lambda: lab.node("n0")["reason"] == "it has under 900tb of RAM free", "the node to be short of memory")
+    lab.reload(workstation(f"{hours_from_now(-600, 30)}, action: kill"))
     long_job = lab.shell("true", time="2h")
     lab.output(lab.shell("true", time="10"))
     assert "before the owner's time on n0" in lab.run("cmstat", "--why", long_job).stdout
-    workstation(f"{hours_from_now(-600, 30)}, action: stop")
+    lab.reload(workstation(f"{hours_from_now(-600, 30)}, action: stop"))
     lab.output(long_job)
+
+
+def test_a_workstation_that_is_short_of_swap_takes_no_job_until_it_has_enough(lab):
+    lab.reload(workstation("free_swap: 900tb"))
+    assert lab.becomes("n0", "unavailable")["reason"] == "it has under 900tb of swap free"
+    job_id = lab.shell("true")
+    assert lab.job(job_id)["state"] == "queued"
+    lab.reload(workstation("free_swap: 0, free_memory: 1kb"))
+    lab.output(job_id)
+
+
+def test_the_owners_load_stops_a_job_until_it_is_within_the_limit(lab):
+    job_id = lab.reload(workstation("max_load: 100000")).shell("bpsh sleep 600")
+    lab.reaches(job_id, "running")
+    with lab.popen("sh", "-c", "while :; do :; done") as owners_work:
+        try:
+            lab.reload(workstation("max_load: 0.01"))
+            assert lab.reaches(job_id, "suspended")["reason"] == "n0 is not available: its owner's load is over 0.01"
+        finally:
+            owners_work.kill()
+    lab.reload(workstation("max_load: 100000"))
+    lab.reaches(job_id, "running")
 
 
 def test_an_owner_of_the_master_itself_gets_its_programs_stopped_too(lab):
     keyboard = lab.work / "keyboard"
-    conditions = f"{{idle: 0.5s, activity_files: {keyboard}}}"
-    reload(lab, f"nodes: [{{names: n0, transport: local, available: {conditions}}}]\n")
+    lab.reload(workstation(f"idle: 0.5s, activity_files: {keyboard}"))
     job_id = lab.shell("echo $$ > pid; exec sleep 600")
     pid = int(lab.line("pid"))
     keyboard.touch()
@@ -240,7 +249,7 @@ def test_the_node_daemon_answers_a_bad_request_with_an_error(lab, line):
 
 
 def test_other_users_get_no_node_without_a_job_and_give_no_orders(sandbox):
-    site = sandbox.site.up(settings=f"{TWO_NODES}administrators: ['@staff2']\n")
+    site = sandbox.site.up(settings=f"{SETTINGS}administrators: ['@staff2']\n")
     ben = sandbox.as_user("ben")
     site.reaches(site.run(*ben, "cmsubmit", "-l", "nodes=n1", "-t", "5", "sleep", "600").stdout.strip(), "running")
     assert "no job of yours" in site.run(*ben, "bpsh", "0", "true", status=1).stderr
