@@ -1,7 +1,8 @@
-"""`cmsubmit -I`, and the question that cmsubmit asks, on a real terminal."""
+"""The commands on a real terminal: `cmsubmit -I`, its question, and what cmstat draws."""
 
 import contextlib
 import os
+import re
 import select
 import termios
 
@@ -15,7 +16,7 @@ class Terminal:
         self.master, slave = os.openpty()
         termios.tcsetwinsize(self.master, (30, 100))
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
-        self.process = site.popen("setsid", "--ctty", *words, env={"SHELL": "/bin/bash"}, **streams)
+        self.process = site.popen("setsid", "--ctty", *words, env={"SHELL": "/bin/bash", "TERM": "xterm"}, **streams)
         os.close(slave)
         self._seen = ""
 
@@ -23,6 +24,8 @@ class Terminal:
         os.write(self.master, keys.encode())
 
     def expect(self, text):
+        """Returns what was shown before it."""
+
         def shown():
             with contextlib.suppress(OSError):
                 while select.select([self.master], [], [], 0)[0]:
@@ -30,7 +33,8 @@ class Terminal:
             return text in self._seen
 
         until(shown, repr(text))
-        self._seen = self._seen.partition(text)[2]
+        before, _, self._seen = self._seen.partition(text)
+        return before
 
     def close(self):
         if self.master is not None:
@@ -82,7 +86,10 @@ def test_losing_the_terminal_frees_the_nodes(cluster, terminal, how):
     job_id = only_job(cluster, "running")
     shell.type("nohup sleep 600 & echo $! > pid\n")
     pid = int(cluster.line("pid"))
-    shell.close() if how == "hang-up" else shell.process.kill()
+    if how == "hang-up":
+        shell.close()
+    else:
+        shell.process.kill()
     assert cluster.ended(job_id)["state"] in ("cancelled", "failed")
     assert process_state(pid) is None
     assert [node["cpus_used"] for node in cluster.client.nodes()] == [0, 0]
@@ -115,3 +122,22 @@ def test_on_a_terminal_it_asks_first(cluster, terminal, answer, status):
     asked.type(answer)
     assert asked.process.wait(60) == status
     assert len(cluster.client.jobs()) == 1 - status
+
+
+def test_the_queue_is_cut_to_fit_a_terminal_and_is_whole_when_piped(cluster, terminal):
+    name = "long" * 30
+    job_id = cluster.shell("true", "--hold", "-N", name)
+    heading, row = terminal("sh", "-c", "cmstat; echo done").expect("done").splitlines()
+    assert len(heading) <= len(row) == 100
+    assert re.match(rf"{job_id} +longlong\w*~ .* held ", row)
+    assert name in cluster.run("cmstat").stdout
+
+
+def test_waiting_on_a_terminal_shows_how_many_jobs_have_ended(cluster, terminal):
+    ids = [cluster.shell("true", "--hold") for _ in range(2)]
+    waiting = terminal("cmstat", "--wait", *ids)
+    for ended, job_id in enumerate(ids):
+        waiting.expect(f"{ended}/2")
+        cluster.client.release(job_id)
+    waiting.expect("2/2")
+    assert waiting.process.wait(60) == 0
