@@ -1,7 +1,6 @@
 """The jobs that a script asks for, with the command line's flags laid over its directives."""
 
 import os
-import pwd
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -43,11 +42,11 @@ class ScriptJobs:
     ) -> None:
         self._file, self._argv, self._flags, self._quiet = file, argv, flags, quiet
         self._text = body.as_unix_text(file.content)
-        self._reading = Reading(time.time(), submission.own_environment())
+        self._reading = Reading(file.path, time.time(), submission.own_environment(), qsub_flags)
         self._said: set[Note] = set()
-        self.dialect, self.steps = read_script(self._text, self._reading, _macros(file.path), qsub_flags)
+        self.dialect, self.steps = read_script(self._text, self._reading)
         # Without directives, only a file that says what it is counts as a script.
-        says_so = self._text.startswith("#!") or file.path.endswith(_SHELL_SUFFIXES) or file.is_executable
+        says_so = self._text.startswith("#!") or file.path.lower().endswith(_SHELL_SUFFIXES) or file.is_executable
         is_whole = len(file.content) <= MAX_SCRIPT_BYTES
         self.is_script = bool(self.dialect) or (
             says_so and not file.is_shadowed and (is_whole or not file.is_executable)
@@ -149,7 +148,9 @@ class ScriptJobs:
             f"{self._argv[0]}, line {line}: {label}{text}" if line != COMMAND_LINE else f"{label}{text}"
             for line, text in sorted(notes)[:_MOST_NOTES]
         ]
-        return "\n".join(lines + [f"and {len(notes) - _MOST_NOTES:,} more"] * (len(notes) > _MOST_NOTES))
+        if len(notes) > _MOST_NOTES:
+            lines.append(f"and {len(notes) - _MOST_NOTES:,} more")
+        return "\n".join(lines)
 
 
 def _has_srun_shim() -> bool:
@@ -161,18 +162,3 @@ def _has_srun_shim() -> bool:
 def _remove(fields: dict[str, Any], *keys: str) -> None:
     for key in keys:
         fields.pop(key, None)
-
-
-def _account() -> pwd.struct_passwd:
-    try:
-        return pwd.getpwuid(os.getuid())
-    except KeyError:
-        raise RaccoonError(f"user id {os.getuid()} has no account on this machine") from None
-
-
-def _macros(script: str) -> dict[str, str]:
-    """What LoadLeveler's `$(...)` stand for."""
-    hostname = os.uname().nodename
-    host, _, domain = hostname.partition(".")
-    macros = {"host": host, "hostname": hostname, "domain": domain, "schedd_host": host, "schedd_hostname": hostname}
-    return macros | {"user": _account().pw_name, "home": os.path.expanduser("~"), "executable": script}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from raccoon.model.errors import RaccoonError
 from raccoon.model.start_time import parse_grid_engine_time
 from raccoon.scripts import values
-from raccoon.scripts.options import ALREADY_SO, Option, Syntax, field, read_directives, switch
+from raccoon.scripts.options import ALREADY_SO, Option, Syntax, field, read_directives, second_project, switch
 from raccoon.scripts.step import Note, Reading, Step
 
 _MAIL_LETTERS = {"a": "abort", "b": "begin", "e": "end", "s": "suspend", "n": ""}
@@ -84,16 +84,11 @@ def _any_host(text: str) -> str:
     return min(text.split(","), key=lambda path: ":" in path[1:]).split(":", 1)[-1]
 
 
-def _account(step: Step, text: str) -> None:
-    if step.fields.setdefault("project", text) != text:
-        step.reading.warn(f"-A {text[:40]} is ignored: the job is charged to {step.fields['project']}")
-
-
 _OPTIONS: dict[str, Option | None] = {
     **dict.fromkeys(_MEANINGLESS.split()),
     **dict.fromkeys(("-V", "-terse"), ALREADY_SO),
     "-a": Option(lambda step, text: step.set("begin", (text, parse_grid_engine_time(text, step.reading.now)))),
-    "-A": Option(_account),
+    "-A": second_project("-A"),
     "-cwd": Option(lambda step: step.fields.pop("workdir", None), 0),
     "-e": field("stderr", _any_host),
     "-h": switch("hold"),
@@ -133,8 +128,6 @@ def read(directives: Sequence[Note], reading: Reading) -> list[Step]:
 def _combine(step: Step) -> None:
     fields = step.fields
     fields["append_output"] = True
-    if (cap := fields.pop("max_running", None)) and "array" in fields:
-        fields["array"]["max_running"] = cap
     if "cpu_seconds" in fields:
         fields["cpu_seconds"] *= step.size.tasks or 1
     if seconds := fields.pop("soft_seconds", None):

@@ -1,6 +1,8 @@
 """`# @ keyword = value` statements. Each `queue` ends a step, and the next step starts from the same keywords."""
 
-import os.path
+import contextlib
+import os
+import pwd
 import re
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,7 +10,7 @@ from raccoon.model.errors import RaccoonError
 from raccoon.model.start_time import local_moment
 from raccoon.model.text import suggestion
 from raccoon.scripts import values
-from raccoon.scripts.options import SHELL, Option, field, size, split_words
+from raccoon.scripts.options import SHELL, Option, field, size, size_range, split_words
 from raccoon.scripts.step import Note, Reading, Step
 
 MAX_STEPS = 1000
@@ -143,7 +145,7 @@ _KEYWORDS = {
     "job_name": Option(_job_name),
     "job_type": Option(_job_type),
     "min_processors": size("tasks", values.count),
-    "node": Option(lambda step, text: setattr(step.resize(), "nodes", _node_count(step, text))),
+    "node": size_range("nodes", ","),
     "node_resources": _resources("node"),
     "node_usage": size("exclusive", lambda text: text.lower() != "shared"),
     "notification": Option(_notification),
@@ -162,12 +164,16 @@ _KEYWORDS = {
 }
 
 
-def _node_count(step: Step, text: str) -> int:
-    return values.least_of_range(step, "".join(text.split()), ",")
+def _site_macros(script: str) -> dict[str, str]:
+    hostname = os.uname().nodename
+    host, _, domain = hostname.partition(".")
+    macros = {"host": host, "hostname": hostname, "domain": domain, "schedd_host": host, "schedd_hostname": hostname}
+    with contextlib.suppress(KeyError):
+        macros["user"] = pwd.getpwuid(os.getuid()).pw_name
+    return macros | {"home": os.path.expanduser("~"), "executable": script}
 
 
-def read(directives: Sequence[Note], reading: Reading, macros: Mapping[str, str]) -> list[Step]:
-    """`macros` are the values of `$(user)` and the like."""
+def read(directives: Sequence[Note], reading: Reading) -> list[Step]:
     steps: dict[str, Step] = {}
     keywords: dict[str, Note] = {}
     unqueued = 0
@@ -175,7 +181,7 @@ def read(directives: Sequence[Note], reading: Reading, macros: Mapping[str, str]
         keyword, equals, value = map(str.strip, re.sub(r"(?<!\S)#.*", "", text).partition("="))
         with reading.at(line):
             if keyword.lower() == "queue" and not value:
-                _queue(steps, keywords, reading, macros)
+                _queue(steps, keywords, reading)
                 unqueued = 0
             elif equals and re.fullmatch(r"[\w.]+", keyword):
                 keywords[keyword.lower()], unqueued = Note(line, value), unqueued or line
@@ -187,16 +193,16 @@ def read(directives: Sequence[Note], reading: Reading, macros: Mapping[str, str]
         reading.warn("no `# @ queue` follows this line, so it and those after it are ignored", unqueued)
     elif not steps:
         reading.warn("there is no `# @ queue`, so the whole file is taken as one step", directives[-1].line)
-        _queue(steps, keywords, reading, macros)
+        _queue(steps, keywords, reading)
     return list(steps.values())
 
 
-def _queue(steps: dict[str, Step], keywords: dict[str, Note], reading: Reading, macros: Mapping[str, str]) -> None:
+def _queue(steps: dict[str, Step], keywords: dict[str, Note], reading: Reading) -> None:
     if len(steps) == MAX_STEPS:
         raise RaccoonError(f"a script may have at most {MAX_STEPS:,} steps")
     step, number = Step(reading), str(len(steps))
     step.name = number
-    step.macros = {**macros, "stepid": number, "process": number, "step_name": number}
+    step.macros = {**_site_macros(reading.path), "stepid": number, "process": number, "step_name": number}
     step.macros |= {keyword: note.text for keyword, note in keywords.items()}
     step.macros["base_executable"] = os.path.basename(step.macros["executable"])
     for keyword, (line, value) in keywords.items():

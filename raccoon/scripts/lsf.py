@@ -7,7 +7,18 @@ from collections.abc import Sequence
 from raccoon.model.errors import RaccoonError
 from raccoon.model.start_time import local_moment
 from raccoon.scripts import values
-from raccoon.scripts.options import EXCLUSIVE, SHELL, WAIT, Option, Syntax, field, read_directives, size, switch
+from raccoon.scripts.options import (
+    EXCLUSIVE,
+    SHELL,
+    WAIT,
+    Option,
+    Syntax,
+    field,
+    read_directives,
+    size,
+    size_range,
+    switch,
+)
 from raccoon.scripts.step import Note, Reading, Step
 
 _MEANINGLESS = (
@@ -176,7 +187,7 @@ _OPTIONS: dict[str, Option | None] = {
     "-M": Option(_memory_limit),
     "-m": Option(_hosts),
     "-N": _mail("end"),
-    "-n": Option(lambda step, text: setattr(step.resize(), "tasks", values.least_of_range(step, text, ","))),
+    "-n": size_range("tasks", ","),
     "-Ne": _mail("abort"),
     "-nnodes": size("nodes", values.count),
     "-o": _output("stdout", appends=True),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from raccoon.model.errors import RaccoonError
 from raccoon.model.text import TYPOGRAPHIC_DASHES, suggestion
 from raccoon.scripts.step import Note, Step
+from raccoon.scripts.values import least_of_range
 
 _CURLY_QUOTES = re.compile("(?:^|=)[\u2018\u2019\u201c\u201d]")
 _QUOTED = r"""\\.|"[^"]*"|'[^']*'"""
@@ -44,6 +45,20 @@ def switch(key: str, value: object = True) -> Option:
 
 def size(attribute: str, parse: Callable[[str], object]) -> Option:
     return Option(lambda step, text: setattr(step.resize(), attribute, parse(text)))
+
+
+def second_project(flag: str) -> Option:
+    """Some systems have both accounts and projects. This flag counts only where the other is not given."""
+
+    def act(step: Step, text: str) -> None:
+        if step.fields.setdefault("project", text) != text:
+            step.reading.warn(f"{flag} {text[:40]} is ignored: the job is charged to {step.fields['project']}")
+
+    return Option(act)
+
+
+def size_range(attribute: str, separator: str) -> Option:
+    return Option(lambda step, text: setattr(step.resize(), attribute, least_of_range(step, text, separator)))
 
 
 # It asks for what Raccoon does anyway.
@@ -90,7 +105,7 @@ def read_words(step: Step, given: Iterable[str], syntax: Syntax) -> None:
             continue
         name, attached = syntax.split(words.popleft())
         if (option := syntax.options.get(name)) is None:
-            skipped = [name, *[attached or ""] * bool(attached), *_plain_words(words)]
+            skipped = [name, *([attached] if attached else []), *_plain_words(words)]
             is_known = name in syntax.options or len(name) < 4
             reading.ignore(" ".join(skipped), "" if is_known else suggestion(name[:40], syntax.options))
             continue

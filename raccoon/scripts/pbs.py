@@ -13,6 +13,7 @@ from raccoon.scripts.options import (
     field,
     read_directives,
     read_words,
+    second_project,
     split_letter,
     split_words,
     switch,
@@ -38,13 +39,6 @@ def _array(step: Step, text: str, task_separator: str) -> None:
 def _shell(step: Step, text: str) -> None:
     paths = text.split(",")
     step.shell = min(paths, key=lambda path: "@" in path).partition("@")[0]
-
-
-def _project(step: Step, text: str) -> None:
-    if "project" in step.fields:
-        step.reading.warn(f"-P {text[:40]} is ignored: the job is charged to {step.fields['project']}")
-    else:
-        step.set("project", text)
 
 
 def _attributes(step: Step, text: str) -> None:
@@ -94,7 +88,7 @@ _OPTIONS: dict[str, Option | None] = {
     "-M": Option(values.set_mail_to),
     "-N": field("name"),
     "-o": field("stdout"),
-    "-P": Option(_project),
+    "-P": second_project("-P"),
     "-q": field("queue"),
     "-r": field("rerun", values.yes),
     "-S": Option(_shell),
@@ -106,8 +100,7 @@ _OPTIONS: dict[str, Option | None] = {
 }
 
 
-def read(directives: Sequence[Note], reading: Reading, flags: Sequence[tuple[str, str]] = ()) -> list[Step]:
-    """`flags` are qsub's own options and their values, which win over the script's."""
+def read(directives: Sequence[Note], reading: Reading) -> list[Step]:
     step = Step(reading)
     resources: dict[str, Note] = {}
 
@@ -125,10 +118,9 @@ def read(directives: Sequence[Note], reading: Reading, flags: Sequence[tuple[str
     }
     syntax = Syntax(options, split_letter, tolerates_stray_words=True)
     read_directives(step, directives, syntax)
-    for flag, value in flags:
+    # Read last, so that they win over the script's.
+    for flag, value in reading.qsub_flags or ():
         with reading.at(COMMAND_LINE):
             read_words(step, [flag + value], syntax)
     apply_resources(step, resources)
-    if (cap := step.fields.pop("max_running", None)) and "array" in step.fields:
-        step.fields["array"]["max_running"] = cap
     return [step]

@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from raccoon.model.text import TYPOGRAPHIC_DASHES
@@ -53,18 +53,15 @@ class _Line(NamedTuple):
         return re.match(DIALECTS[self.dialect].sign, self.text) is not None
 
 
-def read_script(
-    text: str, reading: Reading, macros: Mapping[str, str], qsub_flags: Sequence[tuple[str, str]] | None = None
-) -> Script:
+def read_script(text: str, reading: Reading) -> Script:
     """The first directive decides the system; with qsub's flags it is PBS. Faults are left in `reading`."""
     lines = list(_directive_lines(text, reading))
     first = next((line.dialect for line in lines if line.is_certain and not line.flaw), "")
-    dialect = "pbs" if qsub_flags is not None else first
+    dialect = "pbs" if reading.qsub_flags is not None else first
     directives = list(_chosen(lines, dialect, reading))
     if not dialect:
         return Script("", [Step(reading)])
-    further: list[object] = [macros] if dialect == "loadleveler" else [qsub_flags] if qsub_flags else []
-    steps = importlib.import_module(f"raccoon.scripts.{DIALECTS[dialect].module}").read(directives, reading, *further)
+    steps = importlib.import_module(f"raccoon.scripts.{DIALECTS[dialect].module}").read(directives, reading)
     for step in steps:
         step.finish()
     return Script(dialect, steps)

@@ -17,6 +17,7 @@ from raccoon.scripts.options import (
     field,
     read_directives,
     size,
+    size_range,
     split_letter,
     switch,
 )
@@ -72,7 +73,7 @@ def _mail_types(step: Step, text: str) -> None:
         if word not in _MAIL_TYPES:
             step.reading.ignore(f"the mail type {word}")
         events += _MAIL_TYPES.get(word, ())
-    values.set_mail_events(step, [*step.fields.get("mail_events", ()), *events * ("NONE" not in words)])
+    values.set_mail_events(step, [*step.fields.get("mail_events", ()), *([] if "NONE" in words else events)])
 
 
 def _array(step: Step, text: str) -> None:
@@ -185,7 +186,7 @@ _LONG: dict[str, Option | None] = {
     "mem-per-gpu": field("--mem-per-gpu", lambda text: values.size_bytes(text, "m")),
     "no-requeue": switch("rerun", False),
     "nodelist": size("hosts", parse_hosts),
-    "nodes": Option(lambda step, text: setattr(step.resize(), "nodes", values.least_of_range(step, text, "-"))),
+    "nodes": size_range("nodes", "-"),
     "ntasks": size("tasks", values.count),
     "ntasks-per-gpu": field("--ntasks-per-gpu", values.count),
     "ntasks-per-node": size("tasks_per_node", values.count),

@@ -20,7 +20,7 @@ def parse_begin(text: str, now: float) -> float:
     if word == "now" or word.startswith("now+"):
         return now + parse_seconds(word[4:] or "0", bare_unit="s")
     match = _FORM.fullmatch(word)
-    if match is None or not any(match.groups()) or (match["clock"] or "").isdigit() > bool(match["half"]):
+    if match is None or not any(match.groups()) or ((match["clock"] or "").isdigit() and not match["half"]):
         raise RaccoonError(f"{text[:40]!r} is not a start time; write it as 16:00, now+1hour or 2025-06-15T16:00")
     hour, minute, second = map(int, f"{match['clock'] or _HOURS.get(match['named'], 0)}:0:0".split(":")[:3])
     if match["half"]:

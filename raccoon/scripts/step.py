@@ -1,7 +1,7 @@
 """What a reader makes of a script: one step for each job, and what it has to tell the user."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raccoon.model.errors import RaccoonError
@@ -19,8 +19,11 @@ class Note(NamedTuple):
 class Reading:
     """The surroundings in which a script is read, and the warnings and errors so far."""
 
-    def __init__(self, now: float, environment: Mapping[str, str]) -> None:
-        self.now, self.environment = now, environment
+    def __init__(
+        self, path: str, now: float, environment: Mapping[str, str], qsub_flags: Sequence[tuple[str, str]] | None
+    ) -> None:
+        self.path, self.now, self.environment = path, now, environment
+        self.qsub_flags = qsub_flags  # options and their values; None unless the command is qsub
         self.line = COMMAND_LINE
         self.warnings: list[Note] = []
         self.errors: list[Note] = []
@@ -116,6 +119,9 @@ class Step:
             self.reading.warn(f"the variable {name[:80]} is not set, so the job does not get it")
 
     def finish(self) -> None:
+        # It may be given before the array is.
+        if (cap := self.fields.pop("max_running", None)) and "array" in self.fields:
+            self.fields["array"]["max_running"] = cap
         with self.reading.at(self.size.line):
             fields, stated = self.size.settle(self.reading.warn)
             self.fields |= fields

@@ -28,7 +28,7 @@ def count(text: str, least: int = 1) -> int:
 
 def least_of_range(step: Step, text: str, separator: str) -> int:
     """A job has a fixed size here, so `4-16` is 4."""
-    first, is_range, last = text.partition(separator)
+    first, is_range, last = map(str.strip, text.partition(separator))
     # Grid Engine takes the ends in either order, and either may be left out.
     ends = {count(first or "1"), count(last or first)} if is_range else {count(text)}
     number = min(ends)

@@ -220,10 +220,9 @@ def _slurm(job: Job, _: str) -> Mapping[str, object]:
         "SLURMD_NODENAME": first.node,
     }
     if request.array and (bounds := _array_bounds(job)):
-        count = sum(len(range(low, high + 1, step)) for low, high, step in request.array.ranges)
         variables |= {"SLURM_ARRAY_JOB_ID": job.number, "SLURM_ARRAY_TASK_ID": job.task}
         variables |= zip(("SLURM_ARRAY_TASK_MIN", "SLURM_ARRAY_TASK_MAX", "SLURM_ARRAY_TASK_STEP"), bounds, strict=True)
-        variables["SLURM_ARRAY_TASK_COUNT"] = count
+        variables["SLURM_ARRAY_TASK_COUNT"] = request.array.size
     return variables
 
 

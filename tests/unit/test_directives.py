@@ -4,7 +4,9 @@ import contextlib
 import datetime
 import io
 import json
+import os
 import pathlib
+import pwd
 import re
 import tempfile
 from types import SimpleNamespace
@@ -148,6 +150,11 @@ def test_real_headers_are_read_as_they_are_labelled():
         ("# @ node = 2\n# @ job_cpu_limit = 30\n# @ cpu_limit = 10\n# @ queue", {"cpu_seconds": 60}),
         ("#SBATCH\u00a0-n\u00a02", {"processors": 2}),
         ("#@ WALL_CLOCK_LIMIT = 1:30,1:00\n#  @  Queue", {"wall_seconds": 90}),
+        (
+            "# @ node = 2, 4\n# @ arguments = $(user)\n# @ queue",
+            {"nodes": 2, "argv": [mock.ANY, pwd.getpwuid(os.getuid())[0]]},
+        ),
+        ("#PBS -P first -A second -P third", {"project": "second"}),
         ("# @ node = 2\n# @ total_tasks = 6\n# @ queue", {"processors": 6, "nodespec": "2:ppn=3"}),
         ("# @ startdate = 02/03/2025 04:05\n# @ queue", begins("2025-02-03T04:05:00")),
         ("# @ executable = run\n# @ arguments = -n 'a b' $(stepid)\n# @ queue", {"argv": ["./run", "-n", "a b", "0"]}),
