@@ -80,8 +80,8 @@ def _act(connection: "Connection", options: argparse.Namespace, job_id: str) -> 
         connection.call(f"{options.action}_job", job_id)
         return
     reason = [] if options.action == "release" else [submission.exact(options.reason)]
-    for refusal in connection.call(options.action, [job_id], *reason)["refused"]:
-        raise RaccoonError(refusal["message"])
+    if refused := connection.call(options.action, [job_id], *reason)["refused"]:
+        raise RaccoonError(refused[0]["message"])
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ class NodeFacts(NamedTuple):
     os: str = ""
     arch: str = ""
     address: str = ""
-    # The fields of the sample's `raccoon` category, through which a node daemon tells the master of its state.
+    # The fields of the sample's `raccoon` category, which only a node daemon sends.
     report: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
 

@@ -26,7 +26,8 @@ class Reservation(NamedTuple):
     def starts(self, now: float) -> Iterator[float]:
         """Of the times that are in force or ahead. They keep their local time of day across clock changes."""
         if not self.every:
-            yield from [self.start] * (self.start + self.seconds > now)
+            if self.start + self.seconds > now:
+                yield self.start
             return
         days, first = PERIOD_DAYS[self.every], datetime.datetime.fromtimestamp(self.start)
         for count in itertools.count(max(0, int((now - self.start - self.seconds) / (days * 86400)) - 1)):

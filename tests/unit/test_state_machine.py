@@ -48,9 +48,10 @@ class OneJob(RuleBasedStateMachine):
 
     @rule(holder=st.sampled_from(["user", "admin", "system"]))
     def hold_or_release(self, holder):
-        self.apply(transitions.hold, holder, "why") if self.job.state is State.QUEUED else self.apply(
-            transitions.release
-        )
+        if self.job.state is State.QUEUED:
+            self.apply(transitions.hold, holder, "why")
+        else:
+            self.apply(transitions.release)
 
     @rule()
     def start(self):
