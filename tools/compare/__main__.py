@@ -1,6 +1,7 @@
 """Measure an installed Raccoon beside Slurm and gmond, and print medians and ratios. tools/benchmark runs this."""
 
 import argparse
+import signal
 import socket
 import tempfile
 from pathlib import Path
@@ -26,6 +27,8 @@ def main() -> None:
     options = parser.parse_args()
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         parser.error("run it through tools/benchmark, which gives the peers a network of their own")
+    # So that the daemons are stopped however this is.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if options.soak:
         with tempfile.TemporaryDirectory() as folder:
             soak(Path(folder), options.soak)

@@ -65,7 +65,9 @@ class Raccoon(System):
         (self.home / "raccoon.yaml").write_text(settings)
 
     def quietly(self, *words: str) -> None:
-        subprocess.run(["raccoon", *words], env=self.environment, capture_output=True, check=True)
+        done = subprocess.run(["raccoon", *words], env=self.environment, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
 
     @property
     def daemon(self) -> psutil.Process:
