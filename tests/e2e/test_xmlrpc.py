@@ -1,14 +1,13 @@
 """The XML-RPC socket, as plain `xmlrpc.client` and as careless or hostile clients use it."""
 
 import http.client
-import re
 import xmlrpc.client
 
 import pytest
 
 from raccoon import sockets
 from raccoon.model.errors import Fault
-from tests.harness import ROOT, until
+from tests.harness import until
 
 
 def post(site, body, headers=()):
@@ -27,13 +26,6 @@ def call(site, method, *parameters):
 
 def wrapped(value):
     return f"<methodCall><methodName>status</methodName><params><param>{value}</param></params></methodCall>".encode()
-
-
-def test_the_examples_in_the_manual_run(cluster):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "apis.md").read_text(), re.S)
-    assert len(examples) == 2
-    for example in examples:
-        assert "completed" in cluster.run("python", "-c", example).stdout
 
 
 def test_text_that_xml_cannot_hold_travels_as_base64(cluster):

@@ -162,8 +162,8 @@ class NodeList:
         for job in self._core.ledger.active.values():
             for share in job.shares:
                 promised_bytes[share.node] += share.memory_bytes
-                if job.state is not State.SUSPENDED and (node := roster.inventory.get(share.node)):
-                    used[share.node] += node.cpus if job.request.exclusive else share.cpus
+                if job.state is not State.SUSPENDED:
+                    used[share.node] += job.cpus_held(share, roster.inventory)
         closed = {
             name
             for closure in self._core.rules.closures_at(now)
