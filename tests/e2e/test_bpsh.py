@@ -28,6 +28,7 @@ def test_a_job_without_a_node_list_runs_once_on_each_of_its_nodes(cluster):
         (["0-1,-1"], "n0 n1 master"),
         (["-1"], "master"),
         (["n[0-1],n0"], "n0 n1 n0"),
+        (["n[0-999]!n[1-999]"], "n0"),
         (["allup"], "n0 n1"),
         (["-A"], "n0 n1"),
         (["1", "-n", "--"], "n1"),
