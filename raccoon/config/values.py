@@ -1,6 +1,5 @@
 """The kinds of value that settings hold. Every scalar arrives as text, and these types give it meaning."""
 
-import math
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
@@ -20,11 +19,10 @@ from pydantic import (
 
 from raccoon.model.errors import RaccoonError
 from raccoon.model.units import parse_seconds, parse_size
+from raccoon.node_names import MOST_NAMES, most_names
 
-MAX_NODE_NAMES = 100_000
 # Safe in Wiki records, Ganglia XML and file names.
 WORD_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
-_SPAN = r"([0-9]+) *(?:- *([0-9]+))?"
 _NAME_PATTERN = re.compile(r"(?:[\w.,!&^ -]|\[(?:[0-9]{1,18}+(?![0-9])|[,/ -])++\])++", re.ASCII)
 
 
@@ -82,15 +80,7 @@ class NameBudget:
     """The context of one validation, so that many large ranges are refused as one huge range is."""
 
     def __init__(self) -> None:
-        self.left = MAX_NODE_NAMES
-
-
-def _most_names(term: str) -> int:
-    """Counted from the text, since ClusterShell writes a range out as it parses it."""
-    return math.prod(
-        sum(abs(int(last or first) - int(first)) + 1 for first, last in re.findall(_SPAN, bracket)) or 1
-        for bracket in re.findall(r"\[([^\[\]]*)\]", term)
-    )
+        self.left = MOST_NAMES
 
 
 def _expand_names(value: object, info: ValidationInfo) -> object:
@@ -100,9 +90,9 @@ def _expand_names(value: object, info: ValidationInfo) -> object:
         refusal = ValueError(f"{pattern!r:.80} is not a node name or a range such as n[0-3]")
         if not isinstance(pattern, str) or not _NAME_PATTERN.fullmatch(pattern):
             raise refusal
-        count = sum(map(_most_names, re.findall(r"(?:[^,!&^\[]|\[[^\[\]]*\])+", pattern)))
+        count = most_names(pattern)
         if count > budget.left:
-            raise ValueError(f"with {pattern[:80]!r} the settings are over the limit of {MAX_NODE_NAMES:,} node names")
+            raise ValueError(f"with {pattern[:80]!r} the settings are over the limit of {MOST_NAMES:,} node names")
         budget.left -= count
         try:
             names |= dict.fromkeys(
