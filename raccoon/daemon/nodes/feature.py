@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from raccoon.config.values import MAX_NODE_NAMES, Word
+from raccoon.config.values import Word
 from raccoon.daemon.api.fields import Name
 from raccoon.daemon.core import Core
 from raccoon.daemon.methods import Caller
@@ -17,8 +17,9 @@ from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.lease import Place
 from raccoon.model.states import State
 from raccoon.model.text import printable
+from raccoon.node_names import MOST_NAMES
 
-Names = Annotated[tuple[Word, ...], Field(max_length=MAX_NODE_NAMES)]
+Names = Annotated[tuple[Word, ...], Field(max_length=MOST_NAMES)]
 
 
 class NodeMethods:
