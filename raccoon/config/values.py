@@ -21,7 +21,6 @@ from raccoon.model.errors import RaccoonError
 from raccoon.model.units import parse_seconds, parse_size
 from raccoon.node_names import MOST_NAMES, most_names
 
-MAX_NODE_NAMES = MOST_NAMES
 # Safe in Wiki records, Ganglia XML and file names.
 WORD_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
 _NAME_PATTERN = re.compile(r"(?:[\w.,!&^ -]|\[(?:[0-9]{1,18}+(?![0-9])|[,/ -])++\])++", re.ASCII)
