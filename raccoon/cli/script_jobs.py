@@ -19,7 +19,6 @@ from raccoon.model.units import format_size
 from raccoon.scripts import body
 from raccoon.scripts.reading import read_script
 from raccoon.scripts.step import COMMAND_LINE, Note, Reading, Step
-from raccoon.scripts.translation import Setting, translate
 from raccoon.scripts.variables import at_submission
 
 if TYPE_CHECKING:
@@ -73,6 +72,8 @@ class ScriptJobs:
         environment |= at_submission(self.dialect, folder, os.uname().nodename, environment)
         environment |= step.variables | dict(variables)
         if self.dialect:
+            from raccoon.scripts.translation import Setting, translate  # a plain script starts sooner without it
+
             step_ids = {earlier.name: job_id for earlier, job_id in zip(self.steps, earlier_ids, strict=False)}
             fields = translate(step, fields, self._flags, Setting(self.dialect, folder, environment, step_ids))
             if self.dialect == "pbs" and "workdir" in step.fields:

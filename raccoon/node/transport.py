@@ -13,7 +13,6 @@ import shlex
 import signal
 import socket
 import stat
-import tempfile
 import zlib
 from collections.abc import Sequence
 from typing import IO
@@ -42,6 +41,8 @@ class Channel:
             self.pid = _fork_step(allocation.home, theirs) if self.is_local else self._ssh(place, allocation, theirs)
 
     def _ssh(self, place: Place, allocation: Allocation, theirs: socket.socket) -> int:
+        import tempfile  # slow to import, and of no use for a local node
+
         options = ["ControlPath=none"]
         if folder := _private_folder():
             key = allocation.lease[:16] or f"{zlib.crc32(os.fsencode(allocation.home)):x}"

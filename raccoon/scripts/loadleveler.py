@@ -1,21 +1,18 @@
 """`# @ keyword = value` statements. Each `queue` ends a step, and the next step starts from the same keywords."""
 
-import contextlib
-import os
-import pwd
+import os.path
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from raccoon.model.errors import RaccoonError
 from raccoon.model.start_time import local_moment
 from raccoon.model.text import suggestion
 from raccoon.scripts import values
+from raccoon.scripts.macros import MACRO, expand_macros, site_macros
 from raccoon.scripts.options import SHELL, Option, field, size, size_range, split_words
 from raccoon.scripts.step import Note, Reading, Step
 
 MAX_STEPS = 1000
-_MACRO = re.compile(r"\$\((\w+)\)")
-_LONGEST_VALUE = 65_536
 _OTHER_LIMITS = [f"{name}_limit" for name in ("as", "core", "data", "file", "memlock", "nofile", "rss", "stack")]
 _NOTIFICATIONS = {
     "always": ["begin", "end", "abort"],
@@ -26,17 +23,6 @@ _NOTIFICATIONS = {
 }
 # A step that was removed or never ran has a code above 1000, so `>= 0` holds however a step ends.
 _CONDITIONS = {"==0": "afterok", "<=0": "afterok", "!=0": "afternotok", ">0": "afternotok", ">=0": "afterany"}
-
-
-def expand_macros(text: str, macros: Mapping[str, str]) -> str:
-    """Fill in each `$(name)` that is known. A value may name others, as in `error = $(output)`."""
-    for _ in range(4):
-        pieces = _MACRO.split(text)
-        pieces[1::2] = (macros.get(name.lower(), f"$({name})") for name in pieces[1::2])
-        if sum(map(len, pieces)) > _LONGEST_VALUE:
-            raise RaccoonError(f"{text[:40]!r} grows past the limit of {_LONGEST_VALUE:,} characters")
-        text = "".join(pieces)
-    return text
 
 
 def _limit(key: str) -> Option:
@@ -115,7 +101,7 @@ def _dependency(step: Step, text: str) -> None:
 
 def _filled(step: Step, text: str) -> str:
     text = expand_macros(text, step.macros)
-    if left := _MACRO.search(text):
+    if left := MACRO.search(text):
         step.reading.warn(f"{left[0][:40]} has no value here, and stays as it is")
     return text
 
@@ -164,15 +150,6 @@ _KEYWORDS = {
 }
 
 
-def _site_macros(script: str) -> dict[str, str]:
-    hostname = os.uname().nodename
-    host, _, domain = hostname.partition(".")
-    macros = {"host": host, "hostname": hostname, "domain": domain, "schedd_host": host, "schedd_hostname": hostname}
-    with contextlib.suppress(KeyError):
-        macros["user"] = pwd.getpwuid(os.getuid()).pw_name
-    return macros | {"home": os.path.expanduser("~"), "executable": script}
-
-
 def read(directives: Sequence[Note], reading: Reading) -> list[Step]:
     steps: dict[str, Step] = {}
     keywords: dict[str, Note] = {}
@@ -202,7 +179,7 @@ def _queue(steps: dict[str, Step], keywords: dict[str, Note], reading: Reading) 
         raise RaccoonError(f"a script may have at most {MAX_STEPS:,} steps")
     step, number = Step(reading), str(len(steps))
     step.name = number
-    step.macros = {**_site_macros(reading.path), "stepid": number, "process": number, "step_name": number}
+    step.macros = {**site_macros(reading.path), "stepid": number, "process": number, "step_name": number}
     step.macros |= {keyword: note.text for keyword, note in keywords.items()}
     step.macros["base_executable"] = os.path.basename(step.macros["executable"])
     for keyword, (line, value) in keywords.items():

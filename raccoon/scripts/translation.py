@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from raccoon.scripts.loadleveler import expand_macros
+from raccoon.scripts.macros import expand_macros
 from raccoon.scripts.step import Note, Step
 
 # What each system mails when the script does not say.
