@@ -1,10 +1,13 @@
 """What the commands tell someone who is setting Raccoon up, where the next step is easy to get wrong."""
 
+import shutil
+
 import pytest
 
 from raccoon.client.connection import Connection
 from raccoon.instance import Instance
 from raccoon.model.errors import RaccoonError
+from tests.harness import need
 
 
 def test_up_and_status_give_the_status_page_as_a_link(cluster):
@@ -51,6 +54,13 @@ def test_check_warns_of_shares_that_the_order_ignores(site):
     assert "do not count under `order: balanced`" in site.run("raccoon", "check").stdout
     site.configure("facilities: {east: 1, west: 3}\norder: bps\n")
     assert "do not count" not in site.run("raccoon", "check").stdout
+
+
+def test_check_gives_one_line_to_all_the_nodes_that_have_the_same_fault(sandbox):
+    need(shutil.which("ssh"), "ssh")
+    sandbox.site.configure("nodes: [{names: 'n[0-11]'}]\n")
+    (line,) = sandbox.site.run("raccoon", "check", status=1).stderr.splitlines()
+    assert "n[0-11]: cannot log in over SSH" in line
 
 
 def test_follow_says_that_the_output_file_is_gone(cluster):

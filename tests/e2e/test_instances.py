@@ -111,6 +111,7 @@ def test_status_names_the_threads_and_endpoints(cluster):
     assert (report["version"], report["scheduler"], report["endpoints"]["wiki"]) == (1, "builtin", None)
     text = cluster.run("raccoon", "status").stdout
     assert "translate ok, wiki ok, xmlrpc ok" in text and report["endpoints"]["ganglia"] in text
+    assert f"Settings     {cluster.home}/raccoon.yaml\n" in text
 
 
 def test_a_bad_reload_keeps_the_old_settings_and_a_good_one_applies(site):
@@ -154,3 +155,9 @@ def test_systemd_accepts_the_units_and_they_spare_jobs(site, flags):
     verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     complaints = [line for line in verdict.stderr.splitlines() if unit.name in line and "user nobody" not in line]
     assert (verdict.returncode, complaints) == (0, [])
+
+
+@pytest.mark.parametrize("folder", ["o'brien", 'a"b', "a\\b", "${a}"])
+def test_config_refuses_a_program_that_systemd_could_not_run(site, folder):
+    (site.work / folder).symlink_to(BIN)
+    assert "systemd cannot run" in site.run(site.work / folder / "raccoon", "config", "systemd", status=1).stderr

@@ -1,7 +1,6 @@
 """raccoon config: print another program's configuration for this instance."""
 
 import argparse
-import json
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -73,11 +72,10 @@ def _for_gmetad(chosen: Instance) -> str:
 
 
 def _endpoint(chosen: Instance, name: str, configured: "HostPort | None") -> "HostPort":
+    from raccoon.config.saved import read_ports
     from raccoon.config.values import HostPort
 
     host, port = configured or ("127.0.0.1", 0)
-    if not port and chosen.ports_file.exists():
-        port = json.loads(chosen.ports_file.read_bytes()).get(name)
-    if not port:
+    if not (port := port or read_ports(chosen).get(name, 0)):
         raise RaccoonError(f"the {name} port is picked at the first start; start the daemon, or set {name}.listen")
     return HostPort(host, port)

@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
+import math
 import os
-import select
 import signal
 import time
 from typing import Any
@@ -15,6 +15,7 @@ from raccoon.client.connection import Connection
 from raccoon.instance import Instance
 from raccoon.model.errors import RaccoonError
 from raccoon.model.text import counted
+from raccoon.shepherd import processes
 
 _STOP_SECONDS = 20
 _QUIET_SECONDS = 3
@@ -88,14 +89,23 @@ def _stop(pid: int, ask: Connection | None) -> None:
     """A daemon that cannot be asked is signalled. Even KILL is safe: all that it has acknowledged is on disk."""
     if pid <= 0:
         raise RaccoonError("the daemon runs in another container or on another machine; stop it from there")
-    with contextlib.suppress(ProcessLookupError):
-        daemon = os.pidfd_open(pid)
-        if ask:
-            ask.call("shutdown")
-        else:
-            signal.pidfd_send_signal(daemon, signal.SIGTERM)
-            signal.pidfd_send_signal(daemon, signal.SIGCONT)
-        if not select.select([daemon], [], [], _STOP_SECONDS)[0]:
-            say(f"the daemon did not stop in {_STOP_SECONDS} s, so it is being killed")
-            signal.pidfd_send_signal(daemon, signal.SIGKILL)
-            select.select([daemon], [], [])
+    if (daemon := processes.inspect(pid)) is None:
+        return
+    if ask:
+        ask.call("shutdown")
+    else:
+        processes.send([daemon], signal.SIGTERM)
+        processes.send([daemon], signal.SIGCONT)
+    if not _ends_within(daemon, _STOP_SECONDS):
+        say(f"the daemon did not stop in {_STOP_SECONDS} s, so it is being killed")
+        processes.send([daemon], signal.SIGKILL)
+        _ends_within(daemon, math.inf)
+
+
+def _ends_within(process: processes.Process, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while (now := processes.inspect(process.pid)) and now.start_ticks == process.start_ticks and now.state != "Z":
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True

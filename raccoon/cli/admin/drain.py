@@ -4,6 +4,7 @@ import argparse
 
 from raccoon.cli import node_lists
 from raccoon.cli.command import Parser, connect, say
+from raccoon.node_names import fold
 
 
 def build_parser() -> Parser:
@@ -25,5 +26,5 @@ def build_parser() -> Parser:
 def execute(options: argparse.Namespace) -> int:
     names = node_lists.names_in_cluster(options.nodes)
     connect().call("drain", names, options.reason, options.powered_off)
-    say(f"drained {node_lists.fold(names) or 'no node'}")
+    say(f"drained {fold(names) or 'no node'}")
     return 0

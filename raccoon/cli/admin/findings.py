@@ -15,18 +15,17 @@ from typing import Any
 import psutil
 
 from raccoon.cli.admin import daemon_process, node_checks
+from raccoon.cli.admin.node_checks import Finding
 from raccoon.config.conflicts import listeners
 from raccoon.config.loading import load_settings
 from raccoon.config.mail import Mail
 from raccoon.config.schema import Settings
-from raccoon.daemon.maui import setup as maui_setup
+from raccoon.daemon.maui import checks as maui_checks
 from raccoon.instance import Instance
 from raccoon.model.errors import RaccoonError
 from raccoon.model.text import counted
 from raccoon.model.units import format_size
 from raccoon.store import database, outbox
-
-Finding = tuple[str, str]  # "ok", "warning" or "error", and a sentence
 
 _LOW_SPACE_BYTES = 256 * 1024 * 1024
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs")
@@ -46,15 +45,11 @@ def examine(instance: Instance) -> Iterator[Finding]:
     yield from _settings_file(instance, settings)
     yield from _ports(settings, report["endpoints"] if report else {})
     yield from _accounts(settings)
-    if settings.facilities and settings.order not in ("bps", "fairshare"):
-        yield (
-            "warning",
-            f"the shares in `facilities` do not count under `order: {settings.order}`; set bps or fairshare",
-        )
+    yield from _shares(settings)
     yield from _filter(settings.filter.program)
     yield from _wrappers(settings)
     yield _mailer(settings.mail)
-    yield from maui_setup.findings(instance, settings)
+    yield from maui_checks.findings(settings)
     yield from node_checks.findings(instance, settings)
 
 
@@ -150,6 +145,11 @@ def _accounts(settings: Settings) -> Iterator[Finding]:
                 grp.getgrnam(name[1:]) if name.startswith("@") else pwd.getpwnam(name)
             except (KeyError, ValueError):
                 yield "warning", f"{key}: there is no {'group' if name.startswith('@') else 'user'} {name}"
+
+
+def _shares(settings: Settings) -> Iterator[Finding]:
+    if settings.facilities and (order := settings.order) not in ("bps", "fairshare"):
+        yield "warning", f"the shares in `facilities` do not count under `order: {order}`; set bps or fairshare"
 
 
 def _filter(program: str | None) -> Iterator[Finding]:

@@ -6,10 +6,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import shtab
+from argparse_manpage.manpage import Manpage
+
 from raccoon import __version__
 from raccoon.cli import raccoon
 from raccoon.cli.command import Parser, say
-from raccoon.model.errors import RaccoonError
 
 _COMMANDS = ("bpcp", "bpsh", "bpstat", "cmalter", "cmcancel", "cmstat", "cmsubmit")
 _COMPLETIONS = {"bash": "bash-completion/completions/{}", "zsh": "zsh/site-functions/_{}"}
@@ -19,7 +21,7 @@ def build_parser() -> Parser:
     parser = Parser(
         "raccoon manual",
         "Write man pages, and completion for bash and zsh, under PREFIX/share.",
-        ["raccoon manual ~/.local", "sudo raccoon manual /usr/local"],
+        ["raccoon manual ~/.local", "raccoon manual /usr/local"],
     )
     parser.add_argument("prefix", nargs="?", default=sys.prefix, metavar="PREFIX", help="default: this installation's")
     return parser
@@ -27,10 +29,7 @@ def build_parser() -> Parser:
 
 def execute(options: argparse.Namespace) -> int:
     share = Path(options.prefix, "share")
-    try:
-        files = dict(_files())
-    except ModuleNotFoundError as error:
-        raise RaccoonError(f"{error.name} is not installed; in a checkout, run `pip install '.[manual]'`") from None
+    files = dict(_files())
     for name, text in files.items():
         (share / name).parent.mkdir(parents=True, exist_ok=True)
         (share / name).write_text(text, "utf-8")
@@ -44,8 +43,6 @@ def _parser_of(module: str) -> Parser:
 
 
 def _files() -> Iterator[tuple[str, str]]:
-    import shtab
-
     subcommands = {name: _parser_of(f"admin.{name}") for name in raccoon.SUBCOMMANDS}
     commands = [_parser_of(name) for name in _COMMANDS]
     for parser in (*commands, raccoon.build_parser(), *subcommands.values()):
@@ -61,8 +58,6 @@ def _files() -> Iterator[tuple[str, str]]:
 
 
 def _man_page(parser: Parser) -> str:
-    from argparse_manpage.manpage import Manpage
-
     examples = (parser.epilog or "").removeprefix("examples:\n").replace("\\", r"\e").replace("-", r"\-")
     parser.epilog = None
     page = Manpage(parser)

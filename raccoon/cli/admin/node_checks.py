@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pwd
+import re
 import shutil
 import socket
 import sys
@@ -17,15 +18,16 @@ from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 from ClusterShell.Task import task_self
 
 from raccoon import __version__
-from raccoon.cli.node_lists import fold
+from raccoon.cli.login_shell import allows_login
 from raccoon.config.nodes import NodeRange
 from raccoon.config.schema import Settings
 from raccoon.instance import Instance
 from raccoon.model.text import counted
 from raccoon.node import probe
+from raccoon.node_names import fold
 from raccoon.rpc import ssh
 
-Finding = tuple[str, str]
+Finding = tuple[str, str]  # "ok", "warning" or "error", and a sentence
 
 _PROBE_SECONDS = 30
 _PORTS_AT_ONCE = 64
@@ -56,6 +58,9 @@ class _Answers(EventHandler):  # type: ignore[misc]
 def findings(instance: Instance, settings: Settings) -> Iterator[Finding]:
     ranges = {name: entry for entry in settings.nodes if entry.transport == "ssh" for name in entry.names}
     if not ranges:
+        return
+    if os.path.exists(instance.home) and os.geteuid() not in (0, instance.home.stat().st_uid):
+        yield "warning", "the nodes were not checked, since that takes the daemon's own logins; run this as its user"
         return
     if shutil.which("ssh") is None:
         yield "error", "there is no ssh on this machine, so no node can be reached; install OpenSSH's client"
@@ -140,7 +145,9 @@ class _Survey:
 
     def _silence(self, name: str) -> Finding:
         status = self._answers.statuses.get(name)
-        said = ssh.complaint(self._answers.errors.get(name, b"")).replace(f" {name} ", " ").replace(f"@{name}:", ":")
+        # Without the node's name and address, nodes that have the same fault share one line.
+        own_name = rf"(?<=[ @])({re.escape(name)}(?=[ :]|$)|[0-9a-f.:]+(?= port ))"
+        said = re.sub(own_name, "NODE", ssh.complaint(self._answers.errors.get(name, b"")))
         if status is None:
             return "error", f"no answer over SSH within {_PROBE_SECONDS} s"
         if status == _SSH_FAILED:
@@ -170,8 +177,8 @@ def _accounts(instance: Instance) -> list[pwd.struct_passwd]:
     """Those who may submit jobs."""
     if not instance.serves_everyone:
         return [account for account in pwd.getpwall() if account.pw_uid == os.geteuid()][:1]
-    people = (a for a in pwd.getpwall() if a.pw_uid in _ORDINARY_UIDS and not a.pw_shell.endswith(("nologin", "false")))
-    return list(people)[:_MOST_USERS]
+    people = [user for user in pwd.getpwall() if user.pw_uid in _ORDINARY_UIDS and allows_login(user.pw_shell)]
+    return people[:_MOST_USERS]
 
 
 def _some(words: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ import argparse
 
 from raccoon.cli import node_lists
 from raccoon.cli.command import Parser, connect, say
+from raccoon.node_names import fold
 
 
 def build_parser() -> Parser:
@@ -19,5 +20,5 @@ def build_parser() -> Parser:
 def execute(options: argparse.Namespace) -> int:
     names = node_lists.names_in_cluster(options.nodes)
     connect().call("resume_nodes", names)
-    say(f"resumed {node_lists.fold(names) or 'no node'}")
+    say(f"resumed {fold(names) or 'no node'}")
     return 0

@@ -1,6 +1,7 @@
 """raccoon status: the daemon's health, threads and endpoints."""
 
 import argparse
+import os
 import time
 
 from raccoon import __version__, instance
@@ -21,7 +22,8 @@ def build_parser() -> Parser:
 
 
 def execute(options: argparse.Namespace) -> int:
-    report = daemon_process.health(instance.selected())
+    chosen = instance.selected()
+    report = daemon_process.health(chosen)
     is_well = report["healthy"] and not report["storage_fault"]
     if options.json:
         print_json(report)
@@ -35,6 +37,7 @@ def execute(options: argparse.Namespace) -> int:
                 ("Daemon", f"Raccoon {report['raccoon']}, pid {report['pid']}"),
                 ("Started", f"{local_time(report['started_at'])} ({age} ago)"),
                 ("Home", report["home"]),
+                ("Settings", f"{chosen.settings_file}{'' if os.path.exists(chosen.settings_file) else ' (none yet)'}"),
                 ("Scheduler", report["scheduler"]),
                 ("Threads", ", ".join(f"{name} {state}" for name, state in report["threads"].items())),
                 ("Jobs", ", ".join(f"{count:,} {kind}" for kind, count in report["jobs"].items())),
@@ -45,7 +48,7 @@ def execute(options: argparse.Namespace) -> int:
         )
     for name, state in report["threads"].items():
         if state != "ok":
-            say(f"the {name} thread is {state}; the daemon will stop itself so that it can be restarted")
+            say(f"the {name} thread is {state}; the daemon's log says more")
     if report["storage_fault"]:
         say(f"the last change was refused: {report['storage_fault']}")
     if report["raccoon"] != __version__:

@@ -62,8 +62,16 @@ def _quoted(word: str) -> str:
     return word if re.fullmatch(r"[\w%/.=+-]+", word) else '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'
 
 
+def _command_line(program: Sequence[str]) -> str:
+    # systemd refuses quotes and backslashes in a program's path. It expands `$` in argv[0] but not in the path that it
+    # executes, so no escape suits both.
+    if set(program[0]) & set("'\"\\$"):
+        raise RaccoonError(f"systemd cannot run {program[0]}; install Raccoon at a path without quotes, \\ or $")
+    return " ".join(map(_quoted, program))
+
+
 def node_unit(program: Sequence[str]) -> str:
-    return _NODE.format(program=" ".join(map(_quoted, program)))
+    return _NODE.format(program=_command_line(program))
 
 
 def daemon_unit(instance: Instance, program: Sequence[str]) -> str:
@@ -76,7 +84,7 @@ def daemon_unit(instance: Instance, program: Sequence[str]) -> str:
     identity = "".join(f"Environment={_quoted(f'{name}={value}')}\n" for name, value in variables.items())
     if instance.kind == "home" and (owner := instance.home.stat().st_uid if instance.home.exists() else os.geteuid()):
         identity += f"User={_user_name(owner)}\n"
-    return _DAEMON.format(program=" ".join(map(_quoted, program)), identity=identity, **place)
+    return _DAEMON.format(program=_command_line(program), identity=identity, **place)
 
 
 def _user_name(uid: int) -> str:

@@ -60,7 +60,8 @@ def execute(options: argparse.Namespace) -> int:
 def _remember(chosen: Instance, layout: dict[str, int]) -> None:
     if not layout:
         return
-    from raccoon.config.loading import read_layout, read_settings  # slow to import
+    from raccoon.config.loading import read_settings  # slow to import
+    from raccoon.config.saved import read_layout
 
     if listed := read_settings(chosen.settings_file).nodes:
         nodes = {name: entry.cpus for entry in listed for name in entry.names}
