@@ -30,6 +30,8 @@ ADDRESSES = {name: f"10.77.0.{index + 1}" for index, name in enumerate(("master"
 IDS = {"ann": 61001, "ben": 61002, "ops": 61003}
 PHYSICS_GID = 61010
 SETTINGS = "administrators: [ops]\nsupermon: {interval: 1s}\nnodes:\n  - {names: 'n[0-2]', cpus: 2}\n"
+OWN_IN_ETC = ("passwd", "group", "hosts", "ssh", "pam.d")
+SSHD_BASICS = ("UsePAM yes", "HostKey /etc/ssh/ssh_host_ed25519_key")
 PROGRAMS = ("sshd", "ssh", "ssh-keygen", "ip", "nft", "unshare", "nsenter", "setpriv")
 PATH = f"{BIN}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 _DEADLINE_SECONDS = 120
@@ -58,14 +60,20 @@ class Host:
     def __init__(self, name, folder):
         self.name, self._folder = name, folder
         self.etc = folder / "etc" / name
+        self.key = self.etc / "ssh" / "ssh_host_ed25519_key"
         self._holder = None
         self._daemons = {}
+
+    def write(self, name, *lines):
+        """A file in this host's /etc, under one of OWN_IN_ETC."""
+        (self.etc / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.etc / name).write_text("".join(f"{line}\n" for line in lines))
 
     def boot(self):
         kept = [path for path in (self._folder, ROOT, pathlib.Path(sys.prefix)) if path.is_relative_to("/tmp")]
         script = [
             f"hostname {self.name}; ip link set lo up",
-            *(f"mount --bind {entry} /etc/{entry}" for entry in ("passwd", "group", "hosts", "ssh", "pam.d")),
+            *(f"mount --bind {entry} /etc/{entry}" for entry in OWN_IN_ETC),
             *(f"exec {10 + index}<{shlex.quote(str(path))}" for index, path in enumerate(kept)),
             "for private in /tmp /run /dev/shm; do mount -t tmpfs tmpfs $private; done; chmod 755 /run",
             *(
@@ -138,7 +146,9 @@ class Host:
         self._holder, self._daemons = None, {}
 
 
-class Cluster:
+class Machines:
+    """Hosts with accounts, host keys and a network between them, on which nothing is set up or running."""
+
     def __init__(self):
         self.folder = pathlib.Path(tempfile.mkdtemp(prefix="raccoon-cluster-", dir="/tmp"))
         self.folder.chmod(0o755)
@@ -146,6 +156,13 @@ class Cluster:
         self.master = self.hosts["master"]
 
     def __enter__(self):
+        (self.folder / "logs").mkdir()
+        self._write_accounts()
+        for host in self.hosts.values():
+            shutil.copytree("/etc/pam.d", host.etc / "pam.d")
+            host.write("hosts", "127.0.0.1 localhost", *(f"{address} {name}" for name, address in ADDRESSES.items()))
+            host.key.parent.mkdir()
+            subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", host.key], check=True)
         return self
 
     def __exit__(self, *_):
@@ -153,11 +170,56 @@ class Cluster:
             host.power_off()
         shutil.rmtree(self.folder)
 
+    def _write_accounts(self):
+        (self.folder / "root").mkdir(mode=0o700)
+        system = [line for line in pathlib.Path("/etc/passwd").read_text().splitlines() if line.startswith("sshd:")]
+        passwd = [f"root:*:0:0::{self.folder}/root:/bin/bash", *system]
+        group = ["root:x:0:", "tty:x:5:", f"physics:x:{PHYSICS_GID}:ann"]
+        for user, number in IDS.items():
+            (self.folder / user).mkdir()
+            os.chown(self.folder / user, number, number)
+            passwd.append(f"{user}:*:{number}:{number}::{self.folder / user}:/bin/bash")
+            group.append(f"{user}:x:{number}:")
+        for host in self.hosts.values():
+            host.write("passwd", *passwd)
+            host.write("group", *group)
+
+    def boot(self, name):
+        """The master comes first, since it holds the switch."""
+        host = self.hosts[name]
+        host.boot()
+        if host is self.master:
+            host.sh(f"ip link add lan type bridge; ip addr add {ADDRESSES[name]}/24 dev lan; ip link set lan up")
+            return
+        on_master = ["nsenter", f"--target={self.master.pid}", "--net", "sh", "-ec"]
+        # The same hardware address after a reboot, as a real machine has.
+        address = f"02:00:00:00:00:0{NODES.index(name)}"
+        cable = f"ip link add {name} up master lan type veth peer eth0 address {address} netns {host.pid}"
+        subprocess.run([*on_master, f"ip link del {name} 2>/dev/null || true; {cable}"], env={"PATH": PATH}, check=True)
+        host.sh(f"ip addr add {ADDRESSES[name]}/24 dev eth0; ip link set eth0 up")
+
+    def cut_off(self, name):
+        """Drop every packet to and from a node, without a word to either side."""
+        chains = (
+            f"chain {hook} {{ type filter hook {hook} priority 0; {side} eth0 drop; }}"
+            for hook, side in (("input", "iifname"), ("output", "oifname"))
+        )
+        self.hosts[name].sh("nft -f - <<END\ntable inet cut {\n" + "\n".join(chains) + "\n}\nEND")
+
+    def reconnect(self, name):
+        self.hosts[name].sh("nft flush ruleset")
+
+    def logs(self):
+        return "".join(f"== {path.name}\n{path.read_text(errors='replace')}" for path in self.folder.glob("logs/*"))
+
+
+class Cluster(Machines):
+    """The machines, with host-based SSH, the PAM check and Raccoon's daemons."""
+
     def up(self, settings=SETTINGS):
         """Returns once every node takes jobs."""
-        self._write_files()
-        self.master.boot()
-        self.master.sh(f"ip link add lan type bridge; ip addr add {ADDRESSES['master']}/24 dev lan; ip link set lan up")
+        self._set_up_logins()
+        self.boot("master")
         self.master.start(shutil.which("sshd", path=PATH), "-De")
         for name in NODES:
             self.power_on(name)
@@ -174,74 +236,24 @@ class Cluster:
         return [node["state"] for node in json.loads(listing.stdout)["nodes"]] if listing.returncode == 0 else None
 
     def power_on(self, name):
+        self.boot(name)
         host = self.hosts[name]
-        host.boot()
-        on_master = ["nsenter", f"--target={self.master.pid}", "--net", "sh", "-ec"]
-        # The same hardware address after a reboot, as a real machine has.
-        address = f"02:00:00:00:00:0{NODES.index(name)}"
-        cable = f"ip link add {name} up master lan type veth peer eth0 address {address} netns {host.pid}"
-        subprocess.run([*on_master, f"ip link del {name} 2>/dev/null || true; {cable}"], env={"PATH": PATH}, check=True)
-        host.sh(f"ip addr add {ADDRESSES[name]}/24 dev eth0; ip link set eth0 up; echo master > {HOME}/master")
+        host.sh(f"echo master > {HOME}/master")
         host.start(shutil.which("sshd", path=PATH), "-De")
         host.start("raccoon", "node")
 
-    def cut_off(self, name):
-        """Drop every packet to and from a node, without a word to either side."""
-        chains = (
-            f"chain {hook} {{ type filter hook {hook} priority 0; {side} eth0 drop; }}"
-            for hook, side in (("input", "iifname"), ("output", "oifname"))
-        )
-        self.hosts[name].sh("nft -f - <<END\ntable inet cut {\n" + "\n".join(chains) + "\n}\nEND")
-
-    def reconnect(self, name):
-        self.hosts[name].sh("nft flush ruleset")
-
-    def logs(self):
-        return "".join(f"== {path.name}\n{path.read_text(errors='replace')}" for path in self.folder.glob("logs/*"))
-
-    def _write_files(self):
-        (self.folder / "logs").mkdir()
-        (self.folder / "root").mkdir(mode=0o700)
+    def _set_up_logins(self):
         (self.folder / "root" / ".shosts").write_text("master root\n")
-        system = [line for line in pathlib.Path("/etc/passwd").read_text().splitlines() if line.startswith("sshd:")]
-        passwd = [f"root:*:0:0::{self.folder}/root:/bin/bash", *system]
-        group = ["root:x:0:", "tty:x:5:", f"physics:x:{PHYSICS_GID}:ann"]
-        for user, number in IDS.items():
-            (self.folder / user).mkdir()
-            os.chown(self.folder / user, number, number)
-            passwd.append(f"{user}:*:{number}:{number}::{self.folder / user}:/bin/bash")
-            group.append(f"{user}:x:{number}:")
-        hosts = ["127.0.0.1 localhost", *(f"{address} {name}" for name, address in ADDRESSES.items())]
-        known_hosts = [f"{name} {self._make_key(host)}" for name, host in self.hosts.items()]
+        keys = [f"{name} {host.key.with_suffix('.pub').read_text().strip()}" for name, host in self.hosts.items()]
+        admit = _conf("pam-raccoon").replace("/opt/raccoon/bin/", f"/usr/bin/env RACCOON_HOME={HOME} {BIN}/")
+        pam = ["auth required pam_deny.so", "account required pam_unix.so", "session required pam_unix.so"]
         for host in self.hosts.values():
-            shutil.copytree("/etc/pam.d", host.etc / "pam.d")
-            files = {
-                "passwd": passwd,
-                "group": group,
-                "hosts": hosts,
-                "ssh/ssh_known_hosts": known_hosts,
-                "ssh/shosts.equiv": list(ADDRESSES),
-                "ssh/ssh_config": [_conf("ssh-raccoon.conf"), "Host *", "KexAlgorithms curve25519-sha256"],
-                "ssh/sshd_config": [_conf("sshd-raccoon.conf"), "UsePAM yes", "HostKey /etc/ssh/ssh_host_ed25519_key"],
-                "pam.d/sshd": [
-                    "auth required pam_deny.so",
-                    "account required pam_unix.so",
-                    "session required pam_unix.so",
-                ],
-                "pam.d/raccoon": [
-                    _conf("pam-raccoon").replace("/opt/raccoon/bin/", f"/usr/bin/env RACCOON_HOME={HOME} {BIN}/")
-                ],
-            }
-            files["pam.d/sshd"] += ["account include raccoon"] * (host is not self.master)
-            for name, lines in files.items():
-                (host.etc / name).write_text("".join(f"{line}\n" for line in lines))
-
-    @staticmethod
-    def _make_key(host):
-        (host.etc / "ssh").mkdir(parents=True)
-        key = host.etc / "ssh" / "ssh_host_ed25519_key"
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", key], check=True)
-        return key.with_suffix(".pub").read_text().strip()
+            host.write("ssh/ssh_known_hosts", *keys)
+            host.write("ssh/shosts.equiv", *ADDRESSES)
+            host.write("ssh/ssh_config", _conf("ssh-raccoon.conf"), "Host *", "KexAlgorithms curve25519-sha256")
+            host.write("ssh/sshd_config", _conf("sshd-raccoon.conf"), *SSHD_BASICS)
+            host.write("pam.d/raccoon", admit)
+            host.write("pam.d/sshd", *pam, *["account include raccoon"] * (host is not self.master))
 
 
 def _conf(name):

@@ -21,18 +21,9 @@ from tests.pages import Pages
 
 CPUS = 16
 REFRESH_SECONDS = 5
-VIEWS = (
-    *("", "", "", "", "", "", "queue", "queue", "queue", "schedule", "schedule", "schedule?page=2", "nodes"),
-    *(
-        "queue?page=90",
-        "queue?q=job7",
-        "queue?show=queued",
-        "queue?show=finished",
-        "job?id=1",
-        "node?name=n1",
-        "job?id=900",
-    ),
-)
+# What twenty readers have open. The empty path is the Cluster page.
+VIEWS = [""] * 6 + ["queue"] * 3 + ["schedule"] * 2 + ["schedule?page=2", "nodes", "node?name=n1"]
+VIEWS += ["queue?page=90", "queue?q=job7", "queue?show=queued", "queue?show=finished", "job?id=1", "job?id=900"]
 
 
 def fill(site, wiki, nodes, jobs):
