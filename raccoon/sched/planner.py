@@ -27,8 +27,9 @@ _LEAST_SEARCHES = 32
 _WORK_PER_DEMAND = 10
 # Jobs that must wait for a closure to end may wait long, so none of them counts as the first in line.
 _MAX_AFTER_CLOSURES = 3
-# Once the first in line is due this soon, not even a job that ranks higher takes its place.
-_FIRM_SECONDS = 3600
+# Once the first in line is due this soon, not even a job that ranks higher takes its place. It is well over the
+# default time limit, so that among jobs which give none, the first in line is never passed.
+_FIRM_SECONDS = 2 * 3600
 # After waiting this long, it gives way neither to new appointments nor to jobs that need less of a quota.
 _PATIENCE_SECONDS = 24 * 3600
 

@@ -57,8 +57,10 @@ class Scheduler:
     def update(self, job: Job) -> bool:
         """Take note of a job's new state. Returns whether a pass could now decide anything new."""
         left, earlier = self.backlog.remove(job), self.cluster.active.get(job.id)
-        if earlier and job.state in FINAL:
-            self._balanced.learn(job)
+        if left and job.state in ACTIVE:
+            self._balanced.note_start(job)
+        elif earlier and job.state in FINAL:
+            self._balanced.note_end(job)
         if earlier or job.state in ACTIVE:
             self.cluster.update(job)
         cohort = self.backlog.add(job)

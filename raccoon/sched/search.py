@@ -8,7 +8,7 @@ from raccoon.model.job import Job, Share
 from raccoon.model.rules import Quota
 from raccoon.sched.demand import Demand
 from raccoon.sched.placement import place
-from raccoon.sched.profile import GPUS, NEVER, UNUSED
+from raccoon.sched.profile import NEVER, UNUSED
 from raccoon.sched.timeline import Booking, Timeline
 
 # Later than now, so that jobs that are overdue or being stopped count as gone.
@@ -95,11 +95,11 @@ class _Window:
         if not self._changed or max(self._short) > 0:
             return None
         self._changed = False
-        profiles, capacities = self._timeline.profiles, self._timeline.cluster.capacities
+        profiles, nodes = self._timeline.profiles, self._timeline.cluster.nodes
 
-        def rank(name: str) -> tuple[int, int]:
+        def rank(name: str) -> tuple[int, int, int]:
             # Reserving the nodes that are busiest now leaves the free ones to backfill.
-            return capacities[name][GPUS], profiles[name].rooms[0][UNUSED]
+            return nodes[name].gpus, profiles[name].rooms[0][UNUSED], nodes[name].number
 
         self._timeline.work += sum(map(len, self._supply))
         supply = [{name: takes[name] for name in sorted(takes, key=rank) if takes[name]} for takes in self._supply]

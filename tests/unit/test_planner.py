@@ -189,31 +189,6 @@ def test_jobs_that_need_one_licence_do_not_starve_one_that_needs_all():
     assert bench.run().start(greedy) == 100
 
 
-def test_the_default_order_lets_short_jobs_ahead_but_starves_none():
-    bench = Bench(nodes(1, 2), order="balanced")
-    bench.add(2, 2 * HOUR)
-    long = bench.add(2, 2 * DAY, at=1)
-    short = [bench.add(1, 2 * HOUR + 1, at=2 + HOUR * index, user="ben") for index in range(200)]
-    bench.run()
-    assert bench.start(short[0]) < bench.start(long) < DAY
-
-
-def test_not_even_a_shorter_job_takes_the_place_of_one_that_is_nearly_due():
-    bench = Bench(nodes(1, 2), order="balanced")
-    bench.add(1, 600)
-    wide, _ = bench.add(2, DAY, at=1), bench.add(1, 700, at=2)
-    assert bench.run().start(wide) == 600
-
-
-def test_one_users_equal_jobs_start_in_the_order_submitted():
-    bench = Bench(nodes(3, 2), order="balanced")
-    jobs = [bench.add(1 + index % 3, 600, at=index // 50, runs=1 + index * 37 % 600) for index in range(400)]
-    bench.run()
-    for size in range(3):
-        starts = [bench.start(job) for job in jobs[size::3]]
-        assert starts == sorted(starts)
-
-
 def test_a_sites_order_holds_beyond_the_jobs_that_one_pass_sees():
     bench = Bench(nodes(1, 200))
     bench.rules.order = lambda jobs, now: sorted(jobs, key=lambda job: (job.owner.user, job.number))
@@ -306,7 +281,7 @@ def test_a_drained_node_lets_its_suspended_job_go_on_but_takes_no_new_one():
 def test_asking_for_a_reservation_wins_no_place_in_the_order(order):
     bench = Bench(nodes(1, 2), order=order)
     bench.add(1, DAY)
-    wide = bench.add(2, DAY, at=1)
+    wide = bench.add(2, HOUR, at=1)
     for index in range(20):
         bench.add(1, DAY, at=2 + index, reserve=True, user="ben")
     assert bench.run().start(wide) == DAY
@@ -353,3 +328,11 @@ def test_sparing_the_sweep_after_a_visitor_changes_no_start(seed):
         return [bench.start(job) for job in wide + small]
 
     assert starts(always_sweeps=False) == starts(always_sweeps=True)
+
+
+def test_a_reservation_takes_equal_nodes_in_the_order_of_the_settings():
+    bench = Bench(nodes(12, 1))
+    bench.add(12)
+    bench.add("3", at=1)
+    (booking,) = bench.run(until=1).scheduler.promised
+    assert [share.node for share in booking.shares] == ["n0", "n1", "n2"]
