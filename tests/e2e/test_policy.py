@@ -7,11 +7,13 @@ import os
 import signal
 import sqlite3
 import sys
+import textwrap
 
 import pytest
 
-from tests.harness import Site, until
+from tests.harness import until
 
+SETTINGS = 'nodes: [{names: "n[0-1]", transport: local, cpus: 5}]'
 ME = getpass.getuser()
 ALLOCATED = """
 kill_grace: 1s
@@ -40,25 +42,10 @@ else:
 """
 
 
-@pytest.fixture(scope="module")
-def _running(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("policy"))
-    yield site.up("--nodes", "2", "--cpus", "5")
-    site.close()
-
-
 @pytest.fixture
-def under(_running, tmp_path):
+def under(standing):
     """One instance of ten processors, reloaded with each test's settings."""
-
-    def reload(settings):
-        _running.configure(settings)
-        _running.run("raccoon", "reload")
-        return _running
-
-    _running.work = tmp_path
-    yield reload
-    _running.cancel_everything()
+    return lambda settings: standing.reload(f"{SETTINGS}\n{textwrap.dedent(settings)}")
 
 
 @pytest.fixture
@@ -289,7 +276,7 @@ def test_groups_get_their_access_and_an_administrators_reason_reaches_the_user(s
 
 
 def test_shared_with_exclusive_is_refused_together_with_the_other_faults(under):
-    site = under("{}")
+    site = under("")
     refusal = site.run("cmsubmit", "-l", "nodes=1#shared#excl", "-t", "5", "-c", "nope", "true", status=1).stderr
     assert "contradict" in refusal and "no queue 'nope'" in refusal
     assert "contradict" in site.run("raccoon", "nodespec", "1#shared#excl", status=1).stderr
@@ -301,7 +288,7 @@ def test_a_reservation_for_a_misspelt_project_is_refused(under):
 
 
 def test_why_says_who_held_a_job(under):
-    site = under("{}")
+    site = under("")
     job = site.shell("true", "-a", "+1h")
     site.run("cmalter", job, "--hold", "--reason", "wrong input")
     assert site.run("cmstat", "--why", job).stdout == f"job {job} is held by {ME}: wrong input\n"

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from tests.harness import Site, until
+from tests.harness import until
 
 SETTINGS = """
 kill_grace: 1s
@@ -14,20 +14,6 @@ nodes:
 """
 # Runs until the test makes a file.
 WAIT = "until [ -e go ]; do sleep 0.05; done"
-
-
-@pytest.fixture(scope="module")
-def _lab(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("lab"))
-    yield site.up(settings=SETTINGS)
-    site.close()
-
-
-@pytest.fixture
-def lab(_lab, tmp_path):
-    _lab.work = tmp_path
-    yield _lab
-    _lab.cancel_everything()
 
 
 def on(site, resources, script=WAIT, *flags):
@@ -42,55 +28,55 @@ def let_go(site):
     (site.work / "go").touch()
 
 
-def test_a_short_job_backfills_and_a_long_one_says_whom_it_would_delay(lab):
-    first = lab.shell(WAIT, processors=5, time="10")
-    wide, long = lab.shell("true", processors=6), lab.shell("true", time="20")
-    assert lab.ended(lab.shell("true", time="1"))["state"] == "completed"
-    assert [lab.job(job)["reason"] for job in (wide, long)] == [
+def test_a_short_job_backfills_and_a_long_one_says_whom_it_would_delay(standing):
+    first = standing.shell(WAIT, processors=5, time="10")
+    wide, long = standing.shell("true", processors=6), standing.shell("true", time="20")
+    assert standing.ended(standing.shell("true", time="1"))["state"] == "completed"
+    assert [standing.job(job)["reason"] for job in (wide, long)] == [
         "waits for free processors",
         "waits, because it would delay another job or run into a reservation",
     ]
-    assert why(lab, wide).startswith(f"job {wide} waits for 5 more processors; expected at ")
-    assert why(lab, wide).endswith(f", when job {first} ends\n")
-    assert f"it would delay job {wide}" in why(lab, long)
-    let_go(lab)
-    assert lab.ended(wide)["started_at"] < lab.ended(long)["started_at"]
+    assert why(standing, wide).startswith(f"job {wide} waits for 5 more processors; expected at ")
+    assert why(standing, wide).endswith(f", when job {first} ends\n")
+    assert f"it would delay job {wide}" in why(standing, long)
+    let_go(standing)
+    assert standing.ended(wide)["started_at"] < standing.ended(long)["started_at"]
 
 
-def test_groups_architectures_and_memory_choose_the_nodes(lab):
+def test_groups_architectures_and_memory_choose_the_nodes(standing):
     for resources, expected in (
         ("nodes=1+2:fast:ppn=2", ["n2", "n0", "n0", "n1", "n1"]),
         ("nodes=n1+n0", ["n1", "n0"]),
         ("nodes=1,arch=x86_64", ["n2"]),
         ("nodes=1,mem=2gb", ["n2"]),
     ):
-        assert lab.ended(on(lab, resources, "true"))["task_nodes"] == expected
+        assert standing.ended(on(standing, resources, "true"))["task_nodes"] == expected
 
 
-def test_each_job_gets_its_own_gpus(lab):
+def test_each_job_gets_its_own_gpus(standing):
     script = f"echo $CUDA_VISIBLE_DEVICES > $RACCOON_JOB_ID; {WAIT}"
-    first, second = on(lab, "nodes=1:gpus=1", script), on(lab, "nodes=1:gpus=1", script)
-    assert (lab.line(first), lab.line(second)) == ("0", "1")
-    lab.run("cmcancel", first)
-    assert lab.line(on(lab, "nodes=1:gpus=1", script)) == "0"
+    first, second = on(standing, "nodes=1:gpus=1", script), on(standing, "nodes=1:gpus=1", script)
+    assert (standing.line(first), standing.line(second)) == ("0", "1")
+    standing.run("cmcancel", first)
+    assert standing.line(on(standing, "nodes=1:gpus=1", script)) == "0"
 
 
-def test_a_job_waits_for_a_licence_without_holding_up_others(lab):
-    holder, waiter = on(lab, "procs=1,matlab=2"), on(lab, "procs=1,matlab=1", "true")
-    assert lab.ended(lab.shell("true", processors=5))["state"] == "completed"
-    assert f"waits for 1 of the site's 2 matlab, held by job {holder}" in why(lab, waiter)
-    let_go(lab)
-    assert lab.ended(waiter)["started_at"] >= lab.ended(holder)["ended_at"]
+def test_a_job_waits_for_a_licence_without_holding_up_others(standing):
+    holder, waiter = on(standing, "procs=1,matlab=2"), on(standing, "procs=1,matlab=1", "true")
+    assert standing.ended(standing.shell("true", processors=5))["state"] == "completed"
+    assert f"waits for 1 of the site's 2 matlab, held by job {holder}" in why(standing, waiter)
+    let_go(standing)
+    assert standing.ended(waiter)["started_at"] >= standing.ended(holder)["ended_at"]
 
 
-def test_shared_jobs_share_processors_and_an_exclusive_job_has_its_node(lab):
-    shared = [on(lab, "nodes=n0:ppn=2#shared") for _ in range(3)]
-    alone, plain = on(lab, "nodes=n1#excl"), on(lab, "nodes=n1")
+def test_shared_jobs_share_processors_and_an_exclusive_job_has_its_node(standing):
+    shared = [on(standing, "nodes=n0:ppn=2#shared") for _ in range(3)]
+    alone, plain = on(standing, "nodes=n1#excl"), on(standing, "nodes=n1")
     for job in (*shared[:2], alone):
-        lab.reaches(job, "running")
-    assert [lab.job(job)["state"] for job in (shared[2], plain)] == ["queued", "queued"]
-    let_go(lab)
-    assert [job["state"] for job in lab.client.wait([shared[2], plain], 60)] == ["completed", "completed"]
+        standing.reaches(job, "running")
+    assert [standing.job(job)["state"] for job in (shared[2], plain)] == ["queued", "queued"]
+    let_go(standing)
+    assert [job["state"] for job in standing.client.wait([shared[2], plain], 60)] == ["completed", "completed"]
 
 
 @pytest.mark.parametrize(
@@ -102,33 +88,34 @@ def test_shared_jobs_share_processors_and_an_exclusive_job_has_its_node(lab):
         ("nodes=2,procs=3", "its nodes give 2"),
     ],
 )
-def test_what_can_never_start_is_refused(lab, resources, cause):
-    assert cause in lab.run("cmsubmit", "-l", resources, "-t", "1", "true", status=1).stderr
+def test_what_can_never_start_is_refused(standing, resources, cause):
+    assert cause in standing.run("cmsubmit", "-l", resources, "-t", "1", "true", status=1).stderr
 
 
-def test_a_deferred_job_starts_at_its_time_with_nothing_else_to_wake_the_scheduler(lab):
-    job = lab.ended(lab.shell("true", "-a", "+1s"))
+def test_a_deferred_job_starts_at_its_time_with_nothing_else_to_wake_the_scheduler(standing):
+    job = standing.ended(standing.shell("true", "-a", "+1s"))
     assert job["started_at"] >= job["begin_at"]
 
 
 @pytest.mark.parametrize("reserve", ["y", "n"])
-def test_only_a_reservation_keeps_other_jobs_from_taking_a_deferred_jobs_time(lab, reserve):
-    deferred = lab.shell("true", "-a", "+2m", "-R", reserve, processors=6)
-    long, short = lab.shell(WAIT), lab.shell("true", time="5s")
-    lab.ended(short)
-    assert (lab.job(long)["state"] == "queued") == ("reserved for it" in why(lab, deferred)) == (reserve == "y")
+def test_only_a_reservation_keeps_other_jobs_from_taking_a_deferred_jobs_time(standing, reserve):
+    deferred = standing.shell("true", "-a", "+2m", "-R", reserve, processors=6)
+    long, short = standing.shell(WAIT), standing.shell("true", time="5s")
+    standing.ended(short)
+    is_kept_waiting = standing.job(long)["state"] == "queued"
+    assert is_kept_waiting == ("reserved for it" in why(standing, deferred)) == (reserve == "y")
     if reserve == "y":
-        lab.run("cmalter", deferred, "-a", "+1s")
-        job = lab.ended(deferred)
+        standing.run("cmalter", deferred, "-a", "+1s")
+        job = standing.ended(deferred)
         assert job["begin_at"] <= job["started_at"]
-        lab.reaches(long, "running")
+        standing.reaches(long, "running")
 
 
-def test_nodespec_explains_and_asks_the_instance_which_words_are_properties(lab):
-    assert "5 processors on 3 different nodes" in lab.run("raccoon", "nodespec", "2:ppn=2+n2").stdout
-    xml = lab.run("raccoon", "nodespec", "fast+n2", "--xml").stdout
+def test_nodespec_explains_and_asks_the_instance_which_words_are_properties(standing):
+    assert "5 processors on 3 different nodes" in standing.run("raccoon", "nodespec", "2:ppn=2+n2").stdout
+    xml = standing.run("raccoon", "nodespec", "fast+n2", "--xml").stdout
     assert "<property>fast</property>" in xml and "<nodename>n2</nodename>" in xml
-    *_, shown, pointer = lab.run("raccoon", "nodespec", "2:ppn=x", status=1).stderr.splitlines()
+    *_, shown, pointer = standing.run("raccoon", "nodespec", "2:ppn=x", status=1).stderr.splitlines()
     assert shown[pointer.index("^")] == "x"
 
 
@@ -144,13 +131,13 @@ def test_nodespec_explains_and_asks_the_instance_which_words_are_properties(lab)
         ("add n0", 2, "--for or --end"),
     ],
 )
-def test_a_bad_reservation_is_refused(lab, words, status, cause):
-    assert cause in lab.run("raccoon", "reserve", *words.split(), status=status).stderr
+def test_a_bad_reservation_is_refused(standing, words, status, cause):
+    assert cause in standing.run("raccoon", "reserve", *words.split(), status=status).stderr
 
 
-def test_jobs_start_when_a_reservation_ends(lab):
-    (made,) = lab.json("raccoon", "reserve", "add", "all", "--for", "2s")["reservations"]
-    assert lab.ended(lab.shell("true"))["started_at"] >= made["start"] + 2
+def test_jobs_start_when_a_reservation_ends(standing):
+    (made,) = standing.json("raccoon", "reserve", "add", "all", "--for", "2s")["reservations"]
+    assert standing.ended(standing.shell("true"))["started_at"] >= made["start"] + 2
 
 
 def test_running_jobs_and_reservations_still_hold_their_nodes_after_a_crash(site):

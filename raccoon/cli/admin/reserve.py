@@ -5,14 +5,13 @@ import math
 import time
 from typing import Any
 
-from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
-
 from raccoon.cli.command import Parser, connect, print_json, say, typed
 from raccoon.cli.table import local_time, print_table
 from raccoon.model.errors import RaccoonError
 from raccoon.model.reservation import PERIOD_DAYS
 from raccoon.model.start_time import describe_start_time, parse_start_time
 from raccoon.model.units import format_duration, parse_duration
+from raccoon.node_names import fold
 from raccoon.sched.wording import listed
 
 _TERMS = ("name", "start", "seconds", "end", "every", "until", "users", "projects", "reason")
@@ -90,7 +89,7 @@ def _add(options: argparse.Namespace) -> None:
         "reserve", terms | {"nodes": options.target, "start": start, "seconds": seconds, "until": until}
     )
     when = "now" if made["next_start"] <= now else describe_start_time(made["next_start"], now)
-    say(f"reserved {_folded(made['nodes'])} for {format_duration(seconds)} from {when}")
+    say(f"reserved {fold(made['nodes'])} for {format_duration(seconds)} from {when}")
     if jobs := made["jobs_in_the_way"]:
         say(f"running jobs may last into it, and are not stopped: {listed(jobs, 10)}")
     if options.json:
@@ -99,12 +98,8 @@ def _add(options: argparse.Namespace) -> None:
         print(made["name"])
 
 
-def _folded(names: list[str]) -> str:
-    return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
-
-
 def _row(one: dict[str, Any]) -> tuple[object, ...]:
     repeats = one["every"] and f"every {one['every']}" + (f" until {local_time(one['until'])}" if one["until"] else "")
     admitted = ", ".join([*one["users"], *(f"project {project}" for project in one["projects"])])
     timing = local_time(one["next_start"]), format_duration(one["seconds"]), repeats
-    return one["name"], _folded(one["nodes"]), *timing, admitted or "nobody", one["reason"]
+    return one["name"], fold(one["nodes"]), *timing, admitted or "nobody", one["reason"]

@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import subprocess
+import tempfile
 import time
 from typing import Any, Literal
 
@@ -73,7 +74,7 @@ def _question(owner: Owner, request: JobRequest) -> bytes:
 def _run(settings: Filter, question: bytes) -> bytes:
     deadline = time.monotonic() + settings.timeout
     # A file, so that a program which never reads its input cannot block the writer.
-    with open(os.memfd_create("job"), "w+b") as source:
+    with tempfile.TemporaryFile() as source:
         source.write(question)
         source.seek(0)
         try:
