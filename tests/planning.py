@@ -10,7 +10,7 @@ from raccoon.model.rules import Quota, StartRules
 from raccoon.model.states import State
 from raccoon.sched.cluster import Cluster
 from raccoon.sched.explain import explain
-from raccoon.sched.planner import Policy
+from raccoon.sched.line import Policy
 from raccoon.sched.scheduler import Scheduler
 from raccoon.sched.simulation import Arrival, Simulation
 

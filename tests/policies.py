@@ -13,8 +13,8 @@ from raccoon.model.rules import StartRules
 from raccoon.model.states import State
 from raccoon.policy.engine import SitePolicy
 from raccoon.sched.cluster import Cluster
+from raccoon.sched.line import Policy
 from raccoon.sched.order import fifo
-from raccoon.sched.planner import Policy
 from raccoon.sched.scheduler import Scheduler
 from raccoon.sched.simulation import Arrival, Simulation
 

@@ -28,7 +28,7 @@ _UNSPLIT = ROLES.index("special"), ROLES.index("outside")
 class Split:
     def __init__(self, site: Site) -> None:
         self._site = site
-        tops = {branch[0]: shares for branch, shares in site.facilities.items() if len(branch) == 1}
+        tops = site.top_shares()
         total = sum(tops.values()) or 1
         self._weights = {name: shares / total for name, shares in tops.items()} | {"": 1 / total}
         # By role and facility.

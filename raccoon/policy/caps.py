@@ -10,7 +10,7 @@ from raccoon.model.rules import Quota
 from raccoon.model.states import WAITING
 from raccoon.model.text import counted
 from raccoon.policy.footprint import Footprint
-from raccoon.policy.site import Caps, Grant, Queue, Site, prevailing
+from raccoon.policy.site import Caps, Site, prevailing
 
 _UNCAPPED = Caps()
 
@@ -40,7 +40,7 @@ def pools_of(site: Site, owner: Owner, queue_name: str) -> tuple[Pool, ...]:
 class Counts:
     def __init__(self, site: Site, footprint: Footprint) -> None:
         self._site, self._footprint = site, footprint
-        entries: list[Queue | Grant] = [*site.queues.values(), *site.users.values(), *site.groups.values()]
+        entries = site.queues_and_grants()
         every = {site.per_user, *(entry.caps for entry in entries), *(entry.per_user for entry in entries)}
         self._has_caps = bool(every - {_UNCAPPED})
         self.counts_waiting = any((caps.max_queued_jobs, caps.max_queued_processors) != (None, None) for caps in every)

@@ -20,7 +20,7 @@ from raccoon.policy.caps import Counts
 from raccoon.policy.fairshare import Tree
 from raccoon.policy.footprint import Footprint
 from raccoon.policy.ranking import Lanes, Place, Ranking, by_priority, submission
-from raccoon.policy.site import LOW_ROLES, ROLES, Allocation, Grant, Queue, Site
+from raccoon.policy.site import LOW_ROLES, ROLES, Allocation, Site
 from raccoon.policy.usage import Charge, Meter, PastUse
 
 CHARGED = frozenset({State.STARTING, State.RUNNING, State.SUSPENDED})
@@ -96,7 +96,7 @@ class SitePolicy:
         self.keeps_usage = bool(site.projects or self._tree)
         # A site that sets nothing pays nothing.
         self.watches_jobs = bool(self.keeps_usage or self._split or self.counts.counts_waiting)
-        entries: list[Queue | Grant] = [*site.queues.values(), *site.users.values(), *site.groups.values()]
+        entries = site.queues_and_grants()
         has_ranks = any(entry.priority for entry in entries) or any(q.role != "normal" for q in site.queues.values())
         self._rules.order = self.order if self._split or self._tree or self._limited or has_ranks else None
         self._rules.preemption = self._preemption if any(queue.preempts for queue in site.queues.values()) else None
@@ -205,7 +205,7 @@ class SitePolicy:
     def shares(self, now: float) -> list[FacilityShare]:
         """Of the top of the tree: of the busy processors under `bps`, and of faded use under `fairshare`."""
         ranking = self._split or self._tree
-        weights = {branch[0]: shares for branch, shares in self.site.facilities.items() if len(branch) == 1}
+        weights = self.site.top_shares()
         uses = {name: ranking.use_of(name, now) for name in weights} if ranking else {}
         weight, use = sum(weights.values()), sum(uses.values()) or 1
         return [FacilityShare(name, weights[name] / weight, uses[name] / use) for name in uses]

@@ -102,6 +102,13 @@ class Site(NamedTuple):
     def first_queue(self, role: Role) -> str:
         return next((name for name, queue in self.queues.items() if queue.role == role), "")
 
+    def top_shares(self) -> dict[str, float]:
+        """Of the facilities at the top of the tree."""
+        return {branch[0]: shares for branch, shares in self.facilities.items() if len(branch) == 1}
+
+    def queues_and_grants(self) -> list[Queue | Grant]:
+        return [*self.queues.values(), *self.users.values(), *self.groups.values()]
+
     def groups_of(self, owner: Owner) -> dict[str, Grant]:
         """By membership, not by the group that a job runs under, which its user can choose."""
         return {name: self.groups[name] for name in owner.groups if name in self.groups}

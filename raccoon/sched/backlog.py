@@ -9,8 +9,8 @@ from operator import attrgetter
 from raccoon.model.job import NO_TASK, Job
 from raccoon.model.request import JobRequest
 from raccoon.model.states import State
+from raccoon.policy.ranking import submission
 
-_place = attrgetter("number", "task")
 _IRRELEVANT = ("name", "dependencies", "mail_events", "mail_to", "workdir", "output_folder", "stdout", "stderr", "join")
 _relevant = attrgetter(*(field for field in JobRequest._fields if field not in _IRRELEVANT))
 
@@ -37,7 +37,7 @@ class Backlog:
         if (cohort := self.cohort_of.pop(job.id, None)) is None:
             return None
         jobs = cohort.jobs
-        del jobs[0 if jobs[0].id == job.id else bisect_left(jobs, _place(job), key=_place)]
+        del jobs[0 if jobs[0].id == job.id else bisect_left(jobs, submission(job), key=submission)]
         if not jobs:
             del self.cohorts[cohort.kind]
             self.reserving.pop(cohort, None)
@@ -49,10 +49,10 @@ class Backlog:
             return None
         cohort = self.cohort_of[job.id] = self._latest = self._cohort_for(job)
         jobs = cohort.jobs
-        if not jobs or _place(jobs[-1]) < _place(job):
+        if not jobs or submission(jobs[-1]) < submission(job):
             jobs.append(job)
         else:
-            jobs.insert(bisect_left(jobs, _place(job), key=_place), job)
+            jobs.insert(bisect_left(jobs, submission(job), key=submission), job)
         return cohort
 
     def _cohort_for(self, job: Job) -> Cohort:

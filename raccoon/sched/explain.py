@@ -8,8 +8,9 @@ from raccoon.model.node import NodeState
 from raccoon.model.text import counted
 from raccoon.sched.demand import Demand, Piece
 from raccoon.sched.forecast import book_in_turn, book_soonest
+from raccoon.sched.line import Snapshot, in_order
 from raccoon.sched.placement import match
-from raccoon.sched.planner import FOR_TURN, Snapshot, in_order
+from raccoon.sched.planner import FOR_TURN
 from raccoon.sched.profile import NOW
 from raccoon.sched.timeline import Booking, Timeline
 from raccoon.sched.wording import clock, having, listed, qualities, sizes

@@ -1,5 +1,6 @@
 """Requests that no set of nodes could ever meet. Nodes that are down count, since they may come back."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 
@@ -20,12 +21,12 @@ class Feasibility:
     def __init__(self, nodes: Mapping[str, Node]) -> None:
         self._nodes = nodes
         self._words = {word for node in nodes.values() for word in (node.name, *node.properties)}
-        self._clusters: dict[tuple[str, str], Cluster] = {}
+        self._at_best = functools.lru_cache(8)(self._cluster_at_best)
 
     def faults(self, request: JobRequest, limits: tuple[NodeLimit, ...]) -> list[str]:
         if faults := [*_contradictions(request), *self._unknown_words(request)]:
             return faults
-        cluster, demand = self._at_best(request), demand_of(request, limits)
+        cluster, demand = self._at_best(request.arch, request.os), demand_of(request, limits)
         return [] if cluster.place_when_idle(demand) else [_shortfall(cluster, request, demand)]
 
     def _unknown_words(self, request: JobRequest) -> Iterator[str]:
@@ -39,24 +40,18 @@ class Feasibility:
             if wanted and wanted.lower() not in known and not any(map(_is_unmeasured, self._nodes.values())):
                 yield f"no node has {key}={wanted[:80]}; the nodes have {listed(sorted(known - {''})) or 'none set'}"
 
-    def _at_best(self, request: JobRequest) -> Cluster:
+    def _cluster_at_best(self, arch: str, os: str) -> Cluster:
         """Every node up, and those that have never been heard from as the request would have them."""
-        key = request.arch, request.os
-        if key not in self._clusters:
-            nodes = {name: _hoped_for(node, request) for name, node in self._nodes.items()}
-            self._clusters = dict(list(self._clusters.items())[-7:]) | {key: Cluster(nodes, StartRules())}
-        return self._clusters[key]
+        return Cluster({name: _hoped_for(node, arch, os) for name, node in self._nodes.items()}, StartRules())
 
 
 def _is_unmeasured(node: Node) -> bool:
     return not node.cpus or (node.state is NodeState.DOWN and not node.memory_bytes)
 
 
-def _hoped_for(node: Node, request: JobRequest) -> Node:
+def _hoped_for(node: Node, arch: str, os: str) -> Node:
     if _is_unmeasured(node):
-        node = node._replace(
-            cpus=node.cpus or _UNKNOWN, gpus=node.gpus or 64, arch=node.arch or request.arch, os=node.os or request.os
-        )
+        node = node._replace(cpus=node.cpus or _UNKNOWN, gpus=node.gpus or 64, arch=node.arch or arch, os=node.os or os)
     return node._replace(state=NodeState.UP)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from raccoon.model.job import Job
 from raccoon.model.rules import Closure
-from raccoon.sched.planner import Snapshot, in_order
+from raccoon.sched.line import Snapshot, in_order
 from raccoon.sched.profile import NEVER, NOW
 from raccoon.sched.search import earliest
 from raccoon.sched.timeline import Booking, Timeline

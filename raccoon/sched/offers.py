@@ -8,7 +8,7 @@ from raccoon.model.states import State
 from raccoon.sched.backlog import Backlog, Cohort, first_jobs
 from raccoon.sched.demand import Demand
 from raccoon.sched.order import fifo
-from raccoon.sched.planner import FOR_NODES_UP
+from raccoon.sched.planner import FOR_NODES_UP, FOR_TURN
 from raccoon.sched.profile import GPUS, NOW
 from raccoon.sched.search import earliest
 from raccoon.sched.timeline import Booking, Timeline
@@ -88,7 +88,7 @@ class Offers:
     def _with_nodes(self, wanted: Booking, demand: Demand, quotas: list[Quota]) -> Offer:
         timeline, job = self._timeline, wanted.job
         if timeline.work > _MAX_WORK:
-            return Offer("waits for the jobs ahead of it")
+            return Offer(FOR_TURN)
         if (shares := timeline.cluster.place_when_idle(demand)) is None:
             return Offer(FOR_NODES_UP)
         if wanted.start == NOW and (free := timeline.place_now(demand, timeline.vacancy(job, wanted.end))):

@@ -3,9 +3,9 @@
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
-from operator import attrgetter
 
 from raccoon.model.job import Job
+from raccoon.policy.ranking import submission
 
 _HOUR, _DAY = 3600, 86400
 # docs/scheduling.md says how these were chosen.
@@ -22,7 +22,7 @@ def ready_at(job: Job) -> float:
 
 
 def fifo(jobs: Sequence[Job], now: float) -> list[Job]:
-    return sorted(jobs, key=attrgetter("number", "task"))
+    return sorted(jobs, key=submission)
 
 
 def _log(run_seconds: float) -> float:

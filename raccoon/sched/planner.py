@@ -5,15 +5,15 @@ first that does not fit gets a reservation, as does each `-R y` job, so that bac
 the first of each queue that has further nodes.
 """
 
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from raccoon.model.job import Job, Share
-from raccoon.model.rules import Displacement, Order, Quota
+from raccoon.model.rules import Displacement, Quota
 from raccoon.model.states import State
-from raccoon.sched.cluster import Cluster
 from raccoon.sched.demand import Demand, Where
-from raccoon.sched.order import fifo, ready_at
+from raccoon.sched.line import LONG_WAIT_SECONDS, Snapshot, in_order
+from raccoon.sched.order import ready_at
 from raccoon.sched.preemption import Preemptor
 from raccoon.sched.profile import NEVER, NOW
 from raccoon.sched.search import earliest, quota_opening
@@ -27,11 +27,6 @@ _LEAST_SEARCHES = 32
 _WORK_PER_DEMAND = 10
 # Jobs that must wait for a closure to end may wait long, so none of them counts as the first in line.
 _MAX_AFTER_CLOSURES = 3
-# Once the first in line is due this soon, not even a job that ranks higher takes its place. It is well over the
-# default time limit, so that among jobs which give none, the first in line is never passed.
-_FIRM_SECONDS = 2 * 3600
-# After waiting this long, it gives way neither to new appointments nor to jobs that need less of a quota.
-_PATIENCE_SECONDS = 24 * 3600
 
 FOR_PROCESSORS = "waits for free processors"
 FOR_RESERVATION = "waits, because it would delay another job or run into a reservation"
@@ -39,24 +34,6 @@ FOR_NODES_UP = "waits for nodes that are down, drained or unavailable"
 FOR_SUITABLE_NODES = "waits for suitable nodes that are neither busy nor reserved"
 FOR_DISPLACED = "waits for the jobs that it displaces to stop"
 FOR_TURN = "waits for the jobs ahead of it"
-
-
-class Policy(NamedTuple):
-    order: str = "balanced"  # or "fifo"; the site's rules may have their own
-    backfill: bool = True
-    max_reservations: int = 16
-
-
-class Snapshot(NamedTuple):
-    cluster: Cluster
-    waiting: Sequence[Job]  # those that may start now, and deferred ones that ask for a reservation
-    policy: Policy = Policy()
-    order: Order = fifo
-    promised: Sequence[Booking] = ()  # the reservations of the pass before
-    displacing: Collection[str] = ()  # jobs for which others have been stopped
-    followed: Collection[str] = ()  # jobs with equal ones behind them that `waiting` leaves out
-    has_freed: bool = True  # if nothing was since the pass before, no promise can be bettered
-    appointed: Collection[str] = ()  # jobs that have had an appointment, and keep it even if they are late
 
 
 class Preempt(NamedTuple):
@@ -79,41 +56,6 @@ class Decisions(NamedTuple):
 
 def plan(snapshot: Snapshot, now: float) -> Decisions:
     return _Pass(snapshot, now).run()
-
-
-def appointments(snapshot: Snapshot, now: float) -> list[Job]:
-    """The deferred -R y jobs that are planned first. One that got no appointment before its time takes its turn."""
-    asking = (job for job in snapshot.waiting if job.request.reserve and snapshot.cluster.rules.may_book(job))
-    in_time = (job for job in asking if job.request.begin_at > now or job.id in snapshot.appointed)
-    return fifo(list(in_time), now)[: snapshot.policy.max_reservations]
-
-
-def in_order(snapshot: Snapshot, now: float) -> list[Job]:
-    """Jobs with an appointment, then those with a firm promise, then the rest by the policy."""
-    site_order = snapshot.cluster.rules.order
-    first = {job.id: (job.submitted_at, job) for job in appointments(snapshot, now)}
-    # A site's priorities overrule promises.
-    if site_order is None:
-        first |= _firm(snapshot, [one for one in snapshot.promised if one.job.id not in first], now)
-    if snapshot.displacing:
-        # Otherwise a requeued job that ranks higher would take its place back, and be displaced again without end.
-        first |= {job.id: (NOW, job) for job in snapshot.waiting if job.id in snapshot.displacing}
-    rest = [job for job in snapshot.waiting if job.id not in first and job.request.begin_at <= now]
-    ahead = [job for _, job in sorted(first.values(), key=lambda entry: entry[0])]
-    return [*ahead, *(site_order or snapshot.order)(rest, now)]
-
-
-def _firm(snapshot: Snapshot, promises: Sequence[Booking], now: float) -> dict[str, tuple[float, Job]]:
-    """Each with its rank among the appointments. A promise passes no earlier one, so those before it are firm too."""
-    rank = NEVER
-    ranks: list[tuple[str, float]] = []
-    for job, start, _, _ in reversed(promises):
-        if start - now < _FIRM_SECONDS or job.request.reserve or ranks:
-            rank = min(rank, ready_at(job) + _PATIENCE_SECONDS)
-            ranks.append((job.id, rank))
-    ids = dict(reversed(ranks))
-    jobs = {job.id: job for job in snapshot.waiting if job.id in ids and job.request.begin_at <= now} if ids else {}
-    return {job_id: (rank, jobs[job_id]) for job_id, rank in ids.items() if job_id in jobs}
 
 
 class _Pass:
@@ -276,7 +218,7 @@ class _Pass:
     def _queue_for_quota(self, job: Job, quota: Quota, quotas: Sequence[Quota]) -> None:
         """Jobs that need little of a quota must not starve one that needs much. Nodes are kept for it only at last."""
         timeline, pool = self._timeline, self._timeline.pool(quota.key)
-        starving = quota.amount > 1 and self._now - ready_at(job) >= _PATIENCE_SECONDS
+        starving = quota.amount > 1 and self._now - ready_at(job) >= LONG_WAIT_SECONDS
         if self._may_ask(job) or (starving and self._heads_a_line(job)):
             self._reserve(job, timeline.demand(job), quotas)
         elif quota.amount > 1 and not pool.is_reserved:

@@ -12,10 +12,12 @@ from collections.abc import Iterable, Iterator
 from raccoon.model.job import Job
 from raccoon.model.rules import Order
 from raccoon.model.states import ACTIVE, FINAL, State
+from raccoon.policy.ranking import submission
 from raccoon.sched.backlog import Backlog, Cohort, first_jobs
 from raccoon.sched.cluster import Cluster
+from raccoon.sched.line import Policy, Snapshot
 from raccoon.sched.order import Balanced, fifo
-from raccoon.sched.planner import FOR_DISPLACED, MAX_STARTS, Decisions, Policy, Snapshot, plan
+from raccoon.sched.planner import FOR_DISPLACED, MAX_STARTS, Decisions, plan
 from raccoon.sched.profile import NEVER
 from raccoon.sched.timeline import Booking
 
@@ -130,7 +132,7 @@ class Scheduler:
         """The oldest queued -R y jobs, up to as many as may hold a reservation."""
         most = self.policy.max_reservations
         jobs = (job for cohort in self._booking() for job in itertools.islice(cohort.jobs, most))
-        return heapq.nsmallest(most, jobs, key=lambda job: (job.number, job.task))
+        return heapq.nsmallest(most, jobs, key=submission)
 
     def _booking(self) -> Iterator[Cohort]:
         return (cohort for cohort in self.backlog.reserving if self.cluster.rules.may_book(cohort.jobs[0]))

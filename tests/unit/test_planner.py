@@ -7,7 +7,7 @@ from raccoon.model.rules import Closure, NodeLimit, Quota, StartRules
 from raccoon.model.states import State
 from raccoon.sched import scheduler
 from raccoon.sched.cluster import Cluster
-from raccoon.sched.planner import Policy
+from raccoon.sched.line import Policy
 from raccoon.sched.scheduler import Scheduler
 from tests.planning import GB, Bench, licences, make_job, nodes
 

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 
 from raccoon.client import Client
 from raccoon.model import transitions
@@ -24,7 +25,7 @@ from raccoon.model.request import JobRequest
 from raccoon.model.rules import Quota, StartRules
 from raccoon.sched.cluster import Cluster
 from raccoon.sched.forecast import DEPTH, forecast
-from raccoon.sched.planner import Policy
+from raccoon.sched.line import Policy
 from raccoon.sched.scheduler import Scheduler
 
 CPUS, GB, NOW = 16, 1 << 30, 1e9
@@ -119,7 +120,7 @@ def lateness(reserve: bool) -> float:
         )
         try:
             with Client(home) as client:
-                common = {"workdir": home, "mail_events": []}
+                common: dict[str, Any] = {"workdir": home, "mail_events": []}
                 for index in range(24):
                     client.submit(["sleep", str(3 + index % 3)], processors=1, wall_seconds=6, **common)
                 due = time.time() + 20

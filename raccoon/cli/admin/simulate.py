@@ -23,7 +23,7 @@ from raccoon.policy.engine import SitePolicy
 from raccoon.policy.site import Site
 from raccoon.policy.tally import Portion, Tally
 from raccoon.sched.cluster import Cluster
-from raccoon.sched.planner import Policy
+from raccoon.sched.line import Policy
 from raccoon.sched.scheduler import Scheduler
 from raccoon.sched.simulation import Arrival, Simulation, Summary, arrivals_of, summarise
 from raccoon.sched.swf import Trace, read_trace

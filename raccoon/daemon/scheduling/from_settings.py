@@ -7,7 +7,7 @@ from raccoon.model.job import Job
 from raccoon.model.node import Node
 from raccoon.model.rules import StartRules
 from raccoon.sched.cluster import Cluster
-from raccoon.sched.planner import Policy
+from raccoon.sched.line import Policy
 
 
 def policy_for(settings: Settings) -> Policy:

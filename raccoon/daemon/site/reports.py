@@ -14,7 +14,7 @@ from raccoon.daemon.methods import Caller
 from raccoon.daemon.scheduling.gate import Gate
 from raccoon.model.job import Job
 from raccoon.policy.allocations import CUT_OFF
-from raccoon.sched.planner import appointments, in_order
+from raccoon.sched.line import appointments, in_order
 
 MAX_LISTED = 100_000
 
