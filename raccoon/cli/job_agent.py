@@ -26,7 +26,8 @@ def _rsh(job: Allocation, words: list[str]) -> int:
     name = next((place.name for place in job.places if place.name.split(".")[0] == host), host)
     exact_match = [place for place in job.places if place.name == host]
     launch = launch_here(["/bin/sh", "-c", " ".join(command)])._replace(private_temporary_files=True)
-    return run_on(job, exact_match or node_lists.select(name, job)[:1], launch, Layout())
+    # mpirun exits without waiting for this, so the job may be over by the time that this ends.
+    return run_on(job, exact_match or node_lists.select(name, job)[:1], launch, Layout(), keeps_open=False)
 
 
 def _on_node(job: Allocation, words: list[str]) -> int:

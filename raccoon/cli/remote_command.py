@@ -37,6 +37,7 @@ def run_on(
     layout: Layout,
     reads_input: bool = True,
     variables: Sequence[Mapping[str, str]] = (),
+    keeps_open: bool = True,
 ) -> int:
     """The highest status. If the only command died of a signal, that is minus the signal.
 
@@ -55,7 +56,7 @@ def run_on(
             write_all(2, f"bpsh: {remote.place.name}: {printable(fault)}\n".encode())
 
     fanout = Fanout(allocation, runs, layout)
-    fanout.run(reads_input, on_end)
+    fanout.run(reads_input, on_end, keeps_open)
     statuses = [remote.status or 0 for remote in fanout.remotes]
     return statuses[0] if len(runs) == 1 else max((ABNORMAL if s < 0 else s for s in statuses), default=0)
 

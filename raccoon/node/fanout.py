@@ -93,6 +93,7 @@ class Remote:
 class Fanout:
     def __init__(self, allocation: Allocation, runs: Sequence[tuple[Place, Launch]], layout: output.Layout) -> None:
         self._in_job, self._layout = bool(allocation.lease), layout
+        self._was_told_to_end = False
         # One that the caller ignores, as under nohup, stays ignored.
         self._signals = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
         # With TTIN blocked, reading the terminal from the background ends the input instead of stopping bpsh.
@@ -102,7 +103,7 @@ class Fanout:
         transport.close_inherited()
         self.remotes = [Remote(place, launch, allocation, layout) for place, launch in runs]
 
-    def run(self, reads_input: bool, on_end: Callable[[Remote], None]) -> None:
+    def run(self, reads_input: bool, on_end: Callable[[Remote], None], keeps_open: bool) -> None:
         threading.Thread(target=self._send_input, args=[reads_input], daemon=True).start()
         threading.Thread(target=self._forward_signals, daemon=True).start()
         selector = selectors.DefaultSelector()
@@ -119,7 +120,9 @@ class Fanout:
                     self._show(remote, on_end)
                 elif remote is self.remotes[turn] and self._show(remote, on_end):
                     turn = self._next_turn(turn, on_end)
-        transport.keep_open([remote.channel for remote in self.remotes], self._in_job)
+        # What starts after a job's processes were sent TERM would hold the job until KILL.
+        if keeps_open and not self._was_told_to_end:
+            transport.keep_open([remote.channel for remote in self.remotes], self._in_job)
 
     def _show(self, remote: Remote, on_end: Callable[[Remote], None]) -> bool:
         remote.show()
@@ -149,6 +152,7 @@ class Fanout:
     def _forward_signals(self) -> None:
         while True:
             received = signal.sigwaitinfo(self._signals)
+            self._was_told_to_end |= received.si_signo == signal.SIGTERM
             if received.si_signo == signal.SIGTSTP:
                 self._send_signal(signal.SIGSTOP)
                 # Sent to this very thread, so that it goes no further until bpsh is continued.

@@ -78,6 +78,18 @@ def test_a_bare_mpirun_puts_one_rank_on_each_processor(lab, ann, mpi):
     assert threaded == [f"{node} {node} 6 2 kept" for node in ("n0", "n1", "n2")]
 
 
+def test_shared_connections_do_not_hold_a_job_until_its_grace_is_over(lab, ann):
+    need(shutil.which("mpirun.openmpi"), "Open MPI")
+    lab.settings = lab.settings.replace("kill_grace: 2s", "kill_grace: 1h")
+    lab.configure(lab.settings)
+    lab.login("root").run("raccoon", "reload")
+    cancelled = ann.submit("-p", "6", "-t", "5", "-o", "out", "bpsh", "sh", "-c", "echo up; sleep 600")
+    ann.line("out")
+    ann.run("cmcancel", cancelled)
+    assert ann.ended(cancelled)["state"] == "cancelled"
+    assert "n2" in ann.output(ann.submit("-l", "nodes=3", "-t", "5", "mpirun.openmpi", "hostname"))
+
+
 def test_a_user_cannot_run_outside_the_allocation(lab, ann):
     need(shutil.which("mpirun.openmpi"), "Open MPI")
     ben = lab.login("ben")
