@@ -2,7 +2,7 @@
 
 import resource
 
-_AT_START, _MOST = resource.getrlimit(resource.RLIMIT_NOFILE)
+AT_START, _MOST = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 def raise_limit() -> None:
@@ -10,4 +10,4 @@ def raise_limit() -> None:
 
 
 def restore_limit() -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (_AT_START, _MOST))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (AT_START, _MOST))

@@ -21,7 +21,7 @@ from raccoon.daemon.shepherd_link import ShepherdLink
 from raccoon.launch.launcher import Launcher
 from raccoon.launch.spool import Attempt, write_spec
 from raccoon.model import transitions
-from raccoon.model.errors import RaccoonError
+from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job, Usage
 from raccoon.model.states import ACTIVE, State
 from raccoon.shepherd.records import Exit, Orders
@@ -59,8 +59,10 @@ class Reconciler:
             self._due.add(job_id)
             self._core.wiki.post(self._reconcile, job_id)
 
-    def _again_later(self, job_id: str) -> None:
+    def _again_later(self, job_id: str, cause: str) -> None:
         count = self._setbacks[job_id] = self._setbacks.get(job_id, 0) + 1
+        if count % 30 == 2:
+            log.warning("job %s: cannot start or reach its shepherd, and will keep trying: %s", job_id, cause)
         delay = min(_FIRST_RETRY_SECONDS * 2 ** min(count - 1, 20), _LONGEST_RETRY_SECONDS)
         self._core.wiki.later(delay, self._soon, job_id)
 
@@ -78,9 +80,7 @@ class Reconciler:
             if attempt.folder not in self._links:
                 self._find_shepherd(job, attempt)
         except OSError as error:
-            if self._setbacks.get(job_id, 0) % 30 == 1:
-                log.warning("job %s: cannot start or reach its shepherd, and will keep trying: %s", job_id, error)
-            self._again_later(job_id)
+            self._again_later(job_id, str(error))
         if link := self._links.get(attempt.folder):
             link.order(Orders(job.outcome is not None, job.state is State.SUSPENDED, job.request.wall_seconds))
             self._leases.direct(job)
@@ -99,8 +99,9 @@ class Reconciler:
                     job = change.current(told)
                     if told.id in self._ledger.active and job.state in ACTIVE and job.attempt == told.attempt:
                         apply(change, job)
-        except RaccoonError:
-            self._news = news  # for when the disk takes it
+        except RaccoonError as error:
+            if error.code is Fault.STORAGE:
+                self._news = news  # the worker runs this again until the disk takes it
             raise
 
     def _find_shepherd(self, job: Job, attempt: Attempt) -> None:
@@ -160,7 +161,7 @@ class Reconciler:
         if attempt.has_result():
             self._soon(job_id)
         else:
-            self._again_later(job_id)
+            self._again_later(job_id, "it ended without a result; see logs/shepherd.log")
 
     def _collect(self, job: Job, result: Exit | None) -> bool:
         if result is not None:

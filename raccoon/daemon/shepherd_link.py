@@ -6,10 +6,11 @@ import json
 import socket
 from collections.abc import Callable
 
-from twisted.internet.protocol import Factory, connectionDone
+from twisted.internet.protocol import connectionDone
 from twisted.protocols.basic import LineOnlyReceiver
 from twisted.python.failure import Failure
 
+from raccoon.daemon.adoption import adopt
 from raccoon.daemon.core import Core
 from raccoon.shepherd import records
 
@@ -36,12 +37,10 @@ class ShepherdLink(LineOnlyReceiver):
             self._core.reactor.callFromThread(self._write, records.encode(self._sent))
 
     def _adopt(self, connection: socket.socket) -> None:
-        with connection:
-            try:
-                factory = Factory.forProtocol(lambda: self)
-                self._core.reactor.adoptStreamConnection(connection.fileno(), socket.AF_UNIX, factory)
-            except OSError:
-                self._core.wiki.post(self._on_closed)
+        try:
+            adopt(self._core.reactor, connection, self)
+        except OSError:
+            self._core.wiki.post(self._on_closed)
 
     def _write(self, data: bytes) -> None:
         if self.transport is not None:

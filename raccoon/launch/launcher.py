@@ -1,6 +1,6 @@
 """Asking the launcher process for shepherds, and replacing it when it has died."""
 
-import resource
+import contextlib
 import socket
 import subprocess
 import sys
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import raccoon.shepherd
+from raccoon import open_files
 from raccoon.launch.spool import Attempt
 from raccoon.shepherd.records import Request
 
@@ -18,7 +19,6 @@ _SEND_SECONDS = 5
 class Launcher:
     def __init__(self, log: Path) -> None:
         self._log = log
-        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._process, self._channel = self._start()
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
@@ -26,7 +26,7 @@ class Launcher:
         ours.settimeout(_SEND_SECONDS)
         with theirs, self._log.open("ab") as log:
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", _PROGRAM, str(theirs.fileno()), str(self._open_files)],
+                [sys.executable, "-I", "-S", "-X", "utf8", _PROGRAM, str(theirs.fileno()), str(open_files.AT_START)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -41,6 +41,9 @@ class Launcher:
         if self._process.poll() is not None:
             self._channel.close()
             self._process, self._channel = self._start()
-        with attempt.listen() as control:
+        # Connected first, so that no job starts that a cancel could not reach.
+        with attempt.listen() as control, contextlib.ExitStack() as on_error:
+            connection = on_error.enter_context(attempt.connect())
             Request(attempt.folder, lock.fileno(), control.fileno()).send(self._channel)
-            return attempt.connect()
+            on_error.pop_all()
+        return connection

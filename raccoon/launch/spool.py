@@ -76,7 +76,7 @@ class Attempt:
 
 def write_spec(lock: BinaryIO, spec: records.Spec) -> None:
     """Not synced: until the claim exists, it is written afresh for every shepherd."""
-    # ext4 hurries to the disk whatever is written after a truncation.
+    # Only if need be: ext4 writes a truncated file out when it is closed, and most specs never need to reach the disk.
     if lock.tell():
         lock.truncate(0)
     lock.write(records.encode(spec))

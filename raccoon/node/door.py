@@ -38,7 +38,7 @@ class Door:
         step = processes.inspect(peer.pid)
         if step is None or len(lease.steps) >= MAX_STEPS_PER_LEASE:
             raise RaccoonError(f"the job is at the limit of {MAX_STEPS_PER_LEASE:,} commands at once", Fault.OVER_LIMIT)
-        lease.steps.setdefault(members.key_of(step), 0.0)
+        lease.steps.setdefault(step.key, 0.0)
         is_first, lease.is_used = not lease.is_used, True
         answer = {"lease": lease.terms.id, "cores": lease.cores or self._keeper.assign_cores(lease)}
         if self._local:
@@ -47,7 +47,7 @@ class Door:
             answer["folder"] = lease.folder
             # A job's connections are its own, but outside a job bpsh shares one with whatever else the user runs.
             if message["lease"] and (sshd := members.sshd_above(peer.pid)) and members.uid_of(sshd.pid) == peer.uid:
-                lease.connections = {*filter(members.is_alive, lease.connections), members.key_of(sshd)}
+                lease.connections = {*filter(members.is_alive, lease.connections), sshd.key}
         if is_first:
             self._keeper.save(lease)
         else:
@@ -71,7 +71,7 @@ class Door:
         if lease is not None and step is not None:
             # The kernel's count of its children, since a user's word for it could be anything.
             used = (0.0, 0) if self._local else (step.cpu_seconds, min(int(message["peak_bytes"]), 2**50))
-            lease.close_step(members.key_of(step), *used)
+            lease.close_step(step.key, *used)
             self._keeper.save_soon(lease)
         return {}
 
@@ -85,7 +85,7 @@ class Door:
         if not self._keeper.leases_of(uid):
             raise RaccoonError("you have no job on this node; `cmsubmit -I` gets you one", Fault.FORBIDDEN)
         if sshd := members.sshd_above(peer.pid):
-            self._keeper.add_login(members.Login(*members.key_of(sshd), uid, str(message["connection"])))
+            self._keeper.add_login(members.Login(*sshd.key, uid, str(message["connection"])))
             self._on_login()
         return {}
 

@@ -34,13 +34,9 @@ class Login(NamedTuple):
         return f"{CONNECTION_VARIABLE}={self.connection}"
 
 
-def key_of(process: Process) -> Key:
-    return process.pid, process.start_ticks
-
-
 def is_alive(key: Key) -> bool:
     process = processes.inspect(key[0])
-    return process is not None and key_of(process) == key and process.state != "Z"
+    return process is not None and process.key == key and process.state != "Z"
 
 
 def _proc_text(path: str) -> str:
@@ -77,7 +73,7 @@ class Census:
 
     def __init__(self) -> None:
         self.everyone = processes.everyone()
-        self.by_key = {key_of(process): process for process in self.everyone}
+        self.by_key = {process.key: process for process in self.everyone}
         self._variables: dict[int, list[str]] = {}
 
     def variables(self, process: Process) -> list[str]:
@@ -104,7 +100,7 @@ class Members:
         """Oldest first, so parents come before children. The steps, and what holds their sessions, are left out."""
         tag = f"{TAG_VARIABLE}={self._tag}"
         marks = {tag, *(login.mark for login in logins if login.connection)}
-        marked = [p for p in census.everyone if key_of(p) in self._known or self._has_mark(census, p, marks)]
+        marked = [p for p in census.everyone if p.key in self._known or self._has_mark(census, p, marks)]
         sshds = census.present(login.key for login in logins)
         marked += filter(self._is_users, census.below(sshds))
         roots = census.present(steps)
@@ -115,7 +111,7 @@ class Members:
             (process for process in {*marked, *census.below([*marked, *roots])} if process.pid not in carriers),
             key=lambda process: (process.start_ticks, process.pid),
         )
-        self._known = set(map(key_of, members))
+        self._known = {member.key for member in members}
         return members
 
     def _has_mark(self, census: Census, process: Process, marks: set[str]) -> bool:

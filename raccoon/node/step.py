@@ -142,14 +142,14 @@ class Step:
                     termios.tcsetwinsize(self._program.stdin, json.loads(body))
         # bpsh has been killed or cut off, and that carries over like any signal.
         if self._status is None:
-            while left := [process for process in processes.descendants([os.getpid()]) if process.state != "Z"]:
+            while left := [process for process in processes.own_descendants() if process.state != "Z"]:
                 processes.send(left, signal.SIGKILL)
                 time.sleep(_PAUSE_SECONDS / 10)
 
     def _signal(self, number: int) -> None:
         if number == signal.SIGTERM:
             # A job is ended by this signal, and each of its processes gets its warning.
-            processes.send(processes.descendants([os.getpid()]), number)
+            processes.send_to_descendants(number)
         elif self._status is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._program.pid, number)

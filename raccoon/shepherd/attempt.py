@@ -10,8 +10,10 @@ from raccoon.shepherd import claim, records
 from raccoon.shepherd.supervisor import Supervisor
 
 _RETRY_SECONDS = 1
-# Over a longer job, someone may have reniced or confined its shepherd, and a fork is nothing beside it.
+# Beside a longer job, a fork costs nothing.
 _SHORT_JOB_SECONDS = 5
+# A larger one leaves the shepherd larger, and a job's peak memory starts from that of its shepherd.
+_SMALL_SPEC_BYTES = 128 * 1024
 
 
 def see_out(request: records.Request) -> bool:
@@ -24,10 +26,11 @@ def see_out(request: records.Request) -> bool:
             return False
         locked.seek(0)
         spec = records.Spec(**json.load(locked))
+        is_plain = spec.stdout is not None and locked.tell() < _SMALL_SPEC_BYTES
         _write_users_files(folder, spec)
         with contextlib.closing(Supervisor(folder, spec, control, claim.claim(folder, spec.tag))) as supervisor:
             _record(folder, supervisor.run())
-    return spec.stdout is not None and time.monotonic() - began < _SHORT_JOB_SECONDS
+    return is_plain and time.monotonic() - began < _SHORT_JOB_SECONDS
 
 
 def _write_users_files(folder: str, spec: records.Spec) -> None:

@@ -80,6 +80,8 @@ def become(spec: Spec, claim_descriptor: int, error_pipe: int, terminal: int | N
 
 def _leave_shepherd(error_pipe: int, terminal: int | None) -> None:
     signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     os.setsid()
     stream = os.open(os.devnull, os.O_RDWR) if terminal is None else terminal
     for standard in range(3):

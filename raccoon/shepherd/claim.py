@@ -24,6 +24,7 @@ def claim(folder: str, tag: str) -> int:
         sync_folder(os.path.dirname(folder))
     except OSError:
         # Nothing has run, so the next shepherd may try again.
+        os.close(descriptor)
         os.unlink(path)
         raise
     return descriptor
@@ -42,14 +43,14 @@ def sweep(folder: str) -> Exit:
         return Exit("lost", "the master was restarted while the job ran", time.time())
     if words:
         first = processes.from_stat(words[2]) if len(words) == 3 else None
-        _kill_orphans(words[0].decode(), (first.pid, first.start_ticks) if first else (0, 0))
+        _kill_orphans(words[0].decode(), first.key if first else (0, 0))
     return Exit("lost", "its shepherd died, so its result is unknown; its processes were ended", time.time())
 
 
 def _kill_orphans(tag: str, first: tuple[int, int]) -> None:
     known = {first}
     while orphans := _find_orphans(tag, known, first[1]):
-        new = {(process.pid, process.start_ticks) for process in orphans} - known
+        new = {process.key for process in orphans} - known
         known |= new
         # Killing a parent would hide its untagged children, so the tree is frozen until it is all known.
         processes.send(orphans, signal.SIGSTOP if new else signal.SIGKILL)
@@ -59,9 +60,7 @@ def _kill_orphans(tag: str, first: tuple[int, int]) -> None:
 def _find_orphans(tag: str, known: set[tuple[int, int]], since_ticks: int) -> list[processes.Process]:
     younger = [process for process in processes.everyone() if process.start_ticks >= since_ticks]
     marked = {
-        process.pid
-        for process in younger
-        if (process.pid, process.start_ticks) in known or processes.has_variable(process, TAG_VARIABLE, tag)
+        process.pid for process in younger if process.key in known or processes.has_variable(process, TAG_VARIABLE, tag)
     }
     marked |= {process.pid for process in younger if process.session in marked}
     marked |= {process.pid for process in processes.descendants(marked, younger)}

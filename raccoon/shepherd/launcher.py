@@ -12,6 +12,7 @@ import resource
 import select
 import signal
 import socket
+import sys
 import traceback
 
 from raccoon.shepherd import attempt, child, processes
@@ -28,6 +29,8 @@ def serve(channel_descriptor: int, open_files: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     daemon = socket.socket(fileno=channel_descriptor)
     offers, offering = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+    # Room for about 40 offers. Descriptors in flight count against the user's limit, and stale offers stay until read.
+    offering.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
     # Collection would touch, and so copy, every page that the shepherds share.
     gc.freeze()
     while request := Request.receive(daemon):
@@ -36,6 +39,8 @@ def serve(channel_descriptor: int, open_files: int) -> None:
                 daemon.close()
                 offers.close()
                 _be_shepherd(request, offering)
+            except OSError as error:
+                print(f"{request.folder}: {error}", file=sys.stderr)
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -57,9 +62,17 @@ def _hand_to_idle_shepherd(offers: socket.socket, request: Request) -> bool:
 def _be_shepherd(request: Request | None, offering: socket.socket) -> None:
     os.setsid()
     processes.become_subreaper()
+    at_first = _what_jobs_inherit()
     while request:
         processes.set_name("rc-shepherd")
-        request = _await_request(offering) if attempt.see_out(request) else None
+        is_fit = attempt.see_out(request) and _what_jobs_inherit() == at_first
+        request = _await_request(offering) if is_fit else None
+
+
+def _what_jobs_inherit() -> object:
+    """A job, or an administrator who deals with one, can change these for its shepherd too."""
+    with open("/proc/self/limits", "rb", buffering=0) as limits:
+        return os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), limits.read()
 
 
 def _await_request(offering: socket.socket) -> Request | None:

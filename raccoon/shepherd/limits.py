@@ -1,6 +1,5 @@
 """Memory and CPU-time limits, enforced by sampling the shepherd's descendants."""
 
-import os
 import resource
 
 from raccoon.model.units import format_duration, format_size
@@ -21,7 +20,7 @@ class Meter:
 
     def breach(self) -> str | None:
         """Take a sample, and say which limit it is over."""
-        tree = processes.descendants([os.getpid()])
+        tree = processes.own_descendants()
         memory = sum(process.resident_bytes for process in tree)
         if memory > self._peak_bytes:
             # Resident sizes count shared pages once for each process.

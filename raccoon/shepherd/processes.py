@@ -10,22 +10,25 @@ from typing import NamedTuple
 
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
-# Called by number, because conda's Python is built without it.
-_SYS_PIDFD_SEND_SIGNAL = 424
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_libc = ctypes.CDLL(None, use_errno=True)
-_prctl, _syscall = _libc.prctl, _libc.syscall
+_KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
 
 
 class Process(NamedTuple):
     pid: int
-    start_ticks: int  # with the pid, names one process for the whole of a boot
+    start_ticks: int
     parent: int
     session: int
     state: str
     cpu_seconds: float  # its own, and that of the children that it has waited for
     resident_bytes: int
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """Names one process for the whole of a boot."""
+        return self.pid, self.start_ticks
 
 
 def become_subreaper() -> None:
@@ -75,15 +78,37 @@ def everyone() -> list[Process]:
     return [process for name in os.listdir("/proc") if name.isdigit() and (process := inspect(int(name)))]
 
 
-def descendants(roots: Iterable[int], among: list[Process] | None = None) -> list[Process]:
+def descendants(roots: Iterable[int], among: list[Process]) -> list[Process]:
     """Parents come before their children."""
     children: dict[int, list[Process]] = {}
-    for process in everyone() if among is None else among:
+    for process in among:
         children.setdefault(process.parent, []).append(process)
     found = [child for root in roots for child in children.pop(root, ())]
     for process in found:
         found += children.pop(process.pid, ())
     return found
+
+
+def own_descendants() -> list[Process]:
+    """Parents come first. If hundreds of shepherds each read all of /proc, they would fill the machine."""
+    if not _KERNEL_LISTS_CHILDREN:
+        return descendants([os.getpid()], everyone())
+    parents, found = [os.getpid()], []
+    for parent in parents:
+        for pid in _children_of(parent):
+            # Its parent may have died meanwhile, but a process with some other parent has only taken over the pid.
+            if (process := inspect(pid)) and process.parent in (parent, parents[0]):
+                parents.append(pid)
+                found.append(process)
+    return found
+
+
+def _children_of(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [int(child) for thread in threads for child in _read(pid, f"task/{thread}/children").split()]
 
 
 def has_variable(process: Process, name: str, value: str) -> bool:
@@ -97,25 +122,34 @@ def proportional_bytes(process: Process) -> int:
 
 
 def send(processes: Iterable[Process], signum: int) -> None:
-    """Signal exactly these processes, never a stranger that has since been given one of their pids."""
+    """Signal these processes, and no stranger that has since been given one of their pids."""
     for process in processes:
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-            handle = os.open(f"/proc/{process.pid}", os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                is_same = (now := inspect(process.pid)) and now.start_ticks == process.start_ticks
-                if is_same and _syscall(*map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, handle, signum, 0, 0))):
-                    raise OSError(ctypes.get_errno(), f"cannot signal process {process.pid}")
-            finally:
-                os.close(handle)
+        if (now := inspect(process.pid)) and now.key == process.key:
+            _kill(process.pid, signum)
 
 
-def freeze(root: int) -> None:
+def _kill(pid: int, signum: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signum)
+
+
+def send_to_descendants(*signums: int) -> None:
+    tree = own_descendants()
+    # With hidepid, /proc has no entry for one that is not dumpable. A child's pid stays its own until it is reaped.
+    hidden = [pid for pid in _children_of(os.getpid()) if inspect(pid) is None]
+    for signum in signums:
+        send(tree, signum)
+        for pid in hidden:
+            _kill(pid, signum)
+
+
+def freeze() -> None:
     """Stop every descendant, also those forked meanwhile. Parents go first, so that no shell sees a child stop."""
     stopped: set[int] = set()
-    while running := [process for process in descendants([root]) if process.pid not in stopped]:
+    while running := [process for process in own_descendants() if process.pid not in stopped]:
         send(running, signal.SIGSTOP)
         stopped.update(process.pid for process in running)
 
 
-def thaw(root: int) -> None:
-    send(reversed(descendants([root])), signal.SIGCONT)
+def thaw() -> None:
+    send(reversed(own_descendants()), signal.SIGCONT)

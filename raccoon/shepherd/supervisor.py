@@ -83,12 +83,15 @@ class Supervisor:
             return
         self._attach_by = math.inf
         self._error_pipe, errors = os.pipe()
+        # Until the child has dropped this process's handler, which would swallow a cancel.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:
             self._pid = os.fork()
         except OSError as error:
             self._verdict = "failed", f"cannot start a process: {error.strerror}"
         if self._pid == 0:
             child.become(self._spec, self._claim, errors, terminal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         os.close(errors)
         # The child can block on a hung file system or a FIFO, and the limits have to hold meanwhile.
         self._selector.register(self._error_pipe, selectors.EVENT_READ, self._read_start_error)
@@ -146,10 +149,10 @@ class Supervisor:
 
     def _pause(self) -> None:
         self._stop_clock()
-        processes.freeze(os.getpid())
+        processes.freeze()
 
     def _continue(self) -> None:
-        processes.thaw(os.getpid())
+        processes.thaw()
         self._running_since = time.monotonic()
 
     def _stop_clock(self) -> None:
@@ -170,7 +173,7 @@ class Supervisor:
             if breach := self._meter.breach():
                 self._stop("failed", breach)
         if now >= self._kill_at:
-            processes.send(processes.descendants([os.getpid()]), signal.SIGKILL)
+            processes.send_to_descendants(signal.SIGKILL)
             self._kill_at = now + _KILL_REPEAT_SECONDS
         due = min(self._attach_by, self._limit_at(), self._sample_at, self._kill_at)
         return min(due - time.monotonic(), _LONGEST_SLEEP_SECONDS)
@@ -191,11 +194,8 @@ class Supervisor:
         if self._kill_at != math.inf:
             return
         self._kill_at = time.monotonic() + self._spec.grace_seconds
-        tree = processes.descendants([os.getpid()])
-        processes.send(tree, signal.SIGTERM)
-        if self._spec.stdout is None:
-            processes.send(tree, signal.SIGHUP)  # an interactive shell ignores TERM
-        processes.send(tree, signal.SIGCONT)
+        hang_up = [signal.SIGHUP] if self._spec.stdout is None else []  # an interactive shell ignores TERM
+        processes.send_to_descendants(signal.SIGTERM, *hang_up, signal.SIGCONT)
 
     def _reap(self) -> bool:
         """Whether any process is left. Every descendant of a subreaper leads back to one of its children."""

@@ -73,6 +73,19 @@ def test_a_read_only_spool_delays_a_start_and_loses_nothing(site):
     assert site.line("runs") == "ran"
 
 
+def test_a_full_spool_is_logged_and_only_delays_a_start(site):
+    spool = site.home / "spool"
+    site.run("mount", "-t", "tmpfs", "-o", "size=8k,mode=711", "none", spool)
+    job_id = site.shell("echo ran >> runs")
+    logs = site.home / "logs"
+    until(lambda: "see logs/shepherd.log" in site.run("cat", logs / "daemon.log").stdout, "the fault to be logged")
+    complaints = site.run("cat", logs / "shepherd.log").stdout
+    assert "No space left" in complaints and "Traceback" not in complaints
+    site.run("mount", "-o", "remount,size=1m", spool)
+    site.run("cmstat", "--wait", job_id)
+    assert site.line("runs") == "ran"
+
+
 def test_the_daemon_does_not_start_on_a_read_only_disk_and_says_why(site):
     site.run("raccoon", "down")
     site.run("mount", "--bind", "-o", "ro", site.home, site.home)

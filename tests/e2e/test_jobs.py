@@ -269,3 +269,12 @@ def test_an_exclusive_job_counts_as_using_its_whole_node(cluster):
             return re.findall(rb'"batch_cpus_free" VAL="(\d+)', stream.read())
 
     until(lambda: free() == [b"2"], "Ganglia to agree")
+
+
+def test_a_cancel_reaches_a_job_that_is_still_opening_its_output(site):
+    site.up("--nodes", "1", "--cpus", "1", settings="kill_grace: 1h\n")
+    os.mkfifo(site.work / "unread")
+    job_id = site.shell("true", "-o", "unread")
+    until((site.work / f"sh.e{job_id}").exists, "the job to open its error file")
+    site.run("cmcancel", job_id)
+    assert site.ended(job_id)["state"] == "cancelled"

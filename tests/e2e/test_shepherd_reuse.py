@@ -1,9 +1,11 @@
 """A shepherd that takes one short job after another passes nothing on between them."""
 
 import contextlib
+import shlex
 import sys
 
 import psutil
+import pytest
 
 from tests.harness import process_state, until
 
@@ -26,14 +28,29 @@ def test_short_jobs_share_shepherds_and_all_start_alike(standing):
     until(lambda: all(process_state(int(pid)) is None for pid in shepherds), "idle shepherds to leave")
 
 
+def in_turn(site, *scripts):
+    """Jobs that one shepherd would take one after the other, each with its shepherd's pid in its output."""
+    ids = [site.shell(f"echo $PPID; {script}", "--hold") for script in scripts]
+    site.run("cmalter", "--release", *ids)
+    return [site.ended(job_id) | {"lines": site.output(job_id).splitlines()} for job_id in ids]
+
+
 def test_a_job_is_not_charged_for_the_one_before(standing):
     burn = "import time; ballast = b'x' * 200_000_000\nwhile time.process_time() < 0.5: pass"
-    heavy = standing.submit("-p1", "-t5", "--hold", sys.executable, "-c", burn)
-    light = standing.submit("-p1", "-t5", "--hold", "true")
-    standing.run("cmalter", "--release", heavy, light)
-    first, second = (standing.ended(job_id)["used"] for job_id in (heavy, light))
+
+    def with_one_shepherd():
+        heavy, *light = in_turn(standing, shlex.join([sys.executable, "-c", burn]), "", "", "")
+        return next(((heavy["used"], job["used"]) for job in light if job["lines"] == heavy["lines"]), None)
+
+    first, second = until(with_one_shepherd, "two jobs to share a shepherd")
     assert second["cpu_seconds"] < 0.5 <= first["cpu_seconds"]
     assert second["peak_memory_bytes"] < 200_000_000 <= first["peak_memory_bytes"]
+
+
+@pytest.mark.parametrize("change", ["renice -n 19 -p $PPID", "prlimit --nofile=50 --pid $PPID"])
+def test_a_shepherd_that_was_changed_takes_no_other_job(standing, change):
+    changed, *later = in_turn(standing, change, "", "", "")
+    assert changed["lines"][0] not in [job["lines"][0] for job in later]
 
 
 def test_a_request_that_dies_with_an_idle_shepherd_is_made_once_by_another(standing):

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.harness import until
-from tests.sandbox import GROUPS, Sandbox
+from tests.sandbox import GROUPS, USERS, Sandbox
 
 CALL = """
 import json, sys
@@ -201,6 +201,35 @@ def test_a_personal_instance_serves_only_its_owner(sandbox):
     # Even if she opens every door to it.
     machine.run("ann", "chmod", "-R", "a+rwX", sandbox.home_of("ann"))
     assert "serves only its owner" in machine.run("ben", "cmstat", env=aimed, status=1).stderr
+
+
+def test_users_who_share_a_shepherd_share_nothing_else(machine):
+    def shared():
+        ids = {
+            machine.shell(user, "echo $PPID $(id -un) $(id -G)", "--hold", "-p8"): user for user in ("ann", "ben") * 3
+        }
+        machine.site.run("cmalter", "--release", *ids)
+        users_by_shepherd = {}
+        for job_id, user in ids.items():
+            shepherd, name, *groups = machine.site.output(job_id).split()
+            assert (name, set(map(int, groups))) == (user, {GROUPS[group] for group in (user, *USERS[user])})
+            users_by_shepherd.setdefault(shepherd, set()).add(user)
+        return {"ann", "ben"} in users_by_shepherd.values()
+
+    until(shared, "one shepherd to serve both")
+
+
+def test_a_process_that_proc_hides_is_still_ended(sandbox):
+    site, machine = sandbox.site, Machine(sandbox)
+    site.run("mount", "-t", "proc", "-o", "hidepid=2", "proc", "/proc")
+    os.chown(site.home, GROUPS["ann"], GROUPS["ann"])
+    machine.run("ann", "raccoon", "up")
+    hide = "import ctypes, time; ctypes.CDLL(None).prctl(4, 0); print(1, flush=True); time.sleep(600)"
+    job_id = machine.shell("ann", f"python -c '{hide}' > hidden & wait")
+    site.line("hidden")
+    machine.run("ann", "cmcancel", job_id)
+    machine.run("ann", "cmstat", "--wait", job_id, status=None)
+    assert json.loads(machine.run("ann", "cmstat", "--json", job_id).stdout)["jobs"][0]["state"] == "cancelled"
 
 
 def test_a_user_who_holds_too_many_connections_shuts_out_only_themself(machine):

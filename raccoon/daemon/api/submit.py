@@ -14,6 +14,7 @@ from raccoon.daemon.core import Core
 from raccoon.daemon.dependencies import Dependencies
 from raccoon.daemon.futures import then
 from raccoon.daemon.methods import Caller
+from raccoon.daemon.nodes.job_files import runs_on_node
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import NO_TASK, Job, Owner, format_id
@@ -79,18 +80,16 @@ class Submitter:
             first = Job("", number, NO_TASK, owner, request, change.now, awaits_dependencies=bool(request.dependencies))
             if fields.hold:
                 first = transitions.hold(first, "user", "submitted held; `cmalter --release` lets it go")
-            rest = first[3:]
+            _, _, _, *rest = first  # all but the id, number and task; `_replace` is too slow for 100,000
             change.add([Job._make((format_id(number, task), number, task, *rest)) for task in tasks])
             result = {"id": str(number), "notices": notices}
-            # Half of a large array's cost comes after it is on disk.
+            # The caller need not wait for the listeners, which are half of a large array's cost.
             change.on_durable = lambda: answer.set_result(result)
         return result
 
     def _paths_may_yet_appear(self, request: JobRequest) -> bool:
-        settings = self._core.settings
-        queue = settings.queues.get(request.queue)
-        on_node = request.on_node or (queue is not None and queue.on_node)
-        return bool(on_node or request.dependencies or settings.wrapper_for(request.queue))
+        wrapper = self._core.settings.wrapper_for(request.queue)
+        return bool(runs_on_node(self._core, request) or request.dependencies or wrapper)
 
     def _tasks(self, owner: Owner, request: JobRequest) -> Sequence[int]:
         count = request.array.size if request.array else 1

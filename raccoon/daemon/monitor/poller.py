@@ -1,6 +1,5 @@
 """Fetches one source's replies. Runs on the reactor, and hands the bytes on unread."""
 
-import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,10 +7,11 @@ from typing import Any, NamedTuple
 
 from twisted.internet.abstract import isIPAddress, isIPv6Address
 from twisted.internet.endpoints import HostnameEndpoint, TCP4ClientEndpoint, connectProtocol
-from twisted.internet.protocol import Factory, Protocol
+from twisted.internet.protocol import Protocol
 from twisted.python.failure import Failure
 
 from raccoon import sockets
+from raccoon.daemon.adoption import adopt
 from raccoon.daemon.monitor.sources import Source
 from raccoon.metrics.replies import MAX_REPLY_BYTES, ReplyBuffer
 from raccoon.metrics.sexp import MAX_LIST_BYTES, Garbage
@@ -80,10 +80,8 @@ class Poller:
 
     def _connect_locally(self, path: Path) -> None:
         connection = _Connection(self)
-        factory: Any = Factory.forProtocol(lambda: connection)
         try:
-            with sockets.connect(path, 0) as opened:
-                self._reactor.adoptStreamConnection(opened.fileno(), socket.AF_UNIX, factory)
+            adopt(self._reactor, sockets.connect(path, 0), connection)
         except OSError as error:
             self._finish(f"cannot be reached ({error.strerror})")
         else:

@@ -126,7 +126,7 @@ class Inventory:
     def _node(self, name: str) -> Node:
         entry, facts = self.ranges[name], self.facts.get(name)
         if entry.transport == "local":
-            # The master can vouch for itself, and the link shows whether the daemon is there.
+            # A local node is this machine, so it is up and has a size before any sample has come.
             cpus = len(os.sched_getaffinity(0))
             facts = (facts or NodeFacts(name, True))._replace(up=True, cpus=facts.cpus or cpus if facts else cpus)
         facts = facts or NodeFacts(name, False, "not heard from yet")

@@ -42,7 +42,7 @@ class _Tenancy:
     def __init__(self, lease_id: str, folder: str) -> None:
         self.id, self.folder = lease_id, folder
         self.parts: dict[Link, _Part] = {}
-        self.expires_at: float | None = None  # at the latest, on a node that is out of reach
+        self.expires_at: float | None = None  # when even a node that is out of reach will have ended the job
 
     @property
     def reports(self) -> list[Report]:

@@ -101,7 +101,7 @@ class Links:
             inventory.take_standings({name: Standing(trouble, claims.get(name, "")) for name in self._nodes_of(link)})
 
     def _changed(self, link: Link) -> None:
-        # The local daemon is started at once, so jobs may as well wait for it on their nodes.
+        # A missing local daemon is started at once, so local nodes count as down only if it stays away.
         if not link.is_up and (link.is_lost or not link.is_local):
             trouble = printable(link.trouble) + ("; see logs/node.log" if link.is_local else "")
             self._core.inventory.take_standings(dict.fromkeys(self._nodes_of(link), Standing(trouble, None)))

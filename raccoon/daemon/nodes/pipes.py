@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from twisted.internet.error import ProcessExitedAlready
-from twisted.internet.protocol import Factory, ProcessProtocol, Protocol
+from twisted.internet.protocol import ProcessProtocol, Protocol
 
+from raccoon.daemon.adoption import adopt
 from raccoon.daemon.core import Core
 from raccoon.rpc import node_socket, ssh
 from raccoon.rpc.node_socket import Message
@@ -40,13 +41,11 @@ class Pipe:
 
     def _adopt(self, connection: socket.socket) -> None:
         protocol = _Socket(self)
-        with connection:
-            try:
-                factory = Factory.forProtocol(lambda: protocol)
-                self._core.reactor.adoptStreamConnection(connection.fileno(), socket.AF_UNIX, factory)
-            except OSError as error:
-                self.closed(f"cannot use its socket: {error.strerror}")
-                return
+        try:
+            adopt(self._core.reactor, connection, protocol)
+        except OSError as error:
+            self.closed(f"cannot use its socket: {error.strerror}")
+            return
         self._transport = protocol.transport
         self._hang_up = self._transport.abortConnection
 

@@ -41,7 +41,7 @@ class Restrictions:
         self._closed_at = -float("inf")
 
     def _hosting(self, job: Job) -> Iterable[Quota]:
-        return self._quotas if self._quotas and not runs_on_node(self._core, job) else ()
+        return self._quotas if self._quotas and not runs_on_node(self._core, job.request) else ()
 
     def _allowed_nodes(self, owner: Owner, request: JobRequest) -> NodeLimit | None:
         queue = self._core.settings.queues.get(request.queue)
