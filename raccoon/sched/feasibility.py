@@ -102,8 +102,9 @@ def _too_few_processors(request: JobRequest, piece: Piece, have: int, nodes: lis
         asked += f" on nodes{features}" if qualities(piece.where) else features
     if (total := sum(node.cpus for node in nodes)) < request.processors:
         return f"{asked}, but {'those have' if features else 'the cluster has'} {total:,}; ask for fewer"
+    fitting = f"only {counted(have, 'such task')}" if have else "no such task"
     return (
-        f"{asked}, in tasks that each need {listed(sizes(piece))} on one node, but only {counted(have, 'such task')} "
+        f"{asked}, in tasks that each need {listed(sizes(piece))} on one node, but {fitting} "
         f"would fit ({_largest(piece, nodes)}); ask for less"
     )
 

@@ -128,3 +128,9 @@ def test_a_refusal_names_the_rule_that_limits_the_nodes():
 def test_nodes_that_are_down_or_not_yet_measured_may_still_meet_a_request():
     machine = {"a": Node("a", 0, 2, NodeState.DOWN, memory_bytes=GB), "b": Node("b", 1, 0, NodeState.DOWN)}
     assert Feasibility(machine).faults(make_job(1, "a:ppn=2+1:ppn=64:gpus=2").request, ()) == []
+
+
+def test_a_task_too_large_for_any_node_is_told_the_largest():
+    request = make_job(1, 1, memory_bytes=9 * GB).request
+    (fault,) = Feasibility(nodes(2, 2, memory_bytes=8 * GB)).faults(request, ())
+    assert "but no such task would fit (the most on one node is 2 processors and 8gb of memory)" in fault
