@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 def serve(instance: Instance) -> None:
     """Run until told to stop. Running jobs are not affected by that."""
     start_logging("%(threadName)s")
+    # What start-up makes lives for ever, so the collector need not walk it again and again.
+    gc.disable()
     settings = load_settings(instance)
     from twisted.internet import reactor  # importing it installs it, which a refused start has no need of
 
@@ -62,8 +64,8 @@ def _install_features(core: Core, health: Health) -> None:
 def _run(core: Core, health: Health) -> None:
     # Each running job and each waiting client holds a descriptor.
     open_files.raise_limit()
-    # What start-up made lives for ever, so the collector need not walk it again and again.
     gc.freeze()
+    gc.enable()
     # By default it runs every 700 objects, which is a third of the cost of taking in a large array.
     gc.set_threshold(50_000, 20, 20)
     for worker in core.workers:

@@ -6,7 +6,6 @@ A verdict follows from committed state alone, so one that a crash cut short is r
 import dataclasses
 import fnmatch
 import functools
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from raccoon.daemon.core import Core
@@ -70,7 +69,7 @@ class Dependencies:
         self._core, self._ledger = core, core.ledger
         self._ids: dict[_Waiter, set[str]] = {}
         self._watchers: dict[int | _Name, set[_Waiter]] = {}
-        self._live_numbers: dict[_Name, Counter[int]] = {}
+        self._live_numbers: dict[_Name, dict[int, int]] = {}  # with how many tasks each has left
         # The job numbers that still keep each waiting; and those of which there is news.
         self._open: dict[_Waiter, set[int]] = {}
         self._due: dict[_Waiter, set[int]] = {}
@@ -151,9 +150,8 @@ class Dependencies:
 
     def _count_name(self, before: Job | None, after: Job) -> None:
         if after.state not in FINAL:
-            if (name := _name_of(after)) not in self._live_numbers:
-                self._live_numbers[name] = Counter()
-            self._live_numbers[name][after.number] += 1
+            numbers = self._live_numbers.setdefault(_name_of(after), {})
+            numbers[after.number] = numbers.get(after.number, 0) + 1
         if before is not None and before.state not in FINAL:
             numbers = self._live_numbers[_name_of(before)]
             numbers[before.number] -= 1

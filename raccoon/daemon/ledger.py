@@ -80,9 +80,9 @@ class Ledger:
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
         # Each of these is by id. Jobs stand in the order in which they joined it.
-        self.jobs: dict[str, Job] = {}
-        self.waiting: dict[str, Job] = {}
-        self.active: dict[str, Job] = {}
+        self.jobs = {job.id: job for job in stored_jobs.live(db)}
+        self.waiting = {job_id: job for job_id, job in self.jobs.items() if job.state in WAITING}
+        self.active = {job_id: job for job_id, job in self.jobs.items() if job.state in ACTIVE}
         # Inside the transaction: these may write rows and put jobs, but must leave memory alone.
         # Every one of them sees every update, also those that the others cause.
         self.before_commit: list[Callable[[Change, Sequence[Update]], None]] = []
@@ -90,8 +90,9 @@ class Ledger:
         self.after_commit: list[Callable[[Sequence[Update]], None]] = []
         self.storage_fault: str | None = None  # why the last change was refused, until one is written
         self._arrays: dict[int, dict[str, Job]] = {}
-        for job in stored_jobs.live(db):
-            self._remember(job)
+        for job in self.jobs.values():
+            if job.task != NO_TASK:
+                self._arrays.setdefault(job.number, {})[job.id] = job
 
     def live_tasks(self, number: int) -> Mapping[str, Job]:
         """The unfinished tasks of an array."""
