@@ -50,9 +50,10 @@ def _drain(ours: Raccoon, theirs: Slurm) -> Row:
     def drain_theirs() -> None:
         theirs.run(*theirs.SUBMIT, f"--array=1-{_ARRAY_TASKS}", "--wrap", "exec /bin/true")
         wait_until(theirs.is_empty, pause=0.5)
+        assert set(theirs.run("squeue", "--noheader", "--states=all", "--format=%T").split()) == {"COMPLETED"}
 
-    our = ours.timed(*ours.SUBMIT, "--wait", "--array", f"1-{_ARRAY_TASKS}", "/bin/true")()
-    rates = [1000 * _ARRAY_TASKS / spent for spent in (our, milliseconds(drain_theirs))]
+    drain_ours = ours.timed(*ours.SUBMIT, "--wait", "--array", f"1-{_ARRAY_TASKS}", "/bin/true")
+    rates = [1000 * _ARRAY_TASKS / spent for spent in medians(3, drain_ours, lambda: milliseconds(drain_theirs))]
     work = f"Drain an array of {_ARRAY_TASKS:,} `/bin/true` on {systems.SLOTS} slots"
     return Row(work, "jobs/s", rates[0], "Slurm", rates[1], at_least=4)
 
@@ -73,6 +74,7 @@ def _submit(ours: Raccoon, theirs: Slurm) -> Iterator[Row]:
 
 
 def _list(ours: Raccoon, theirs: Slurm) -> Iterator[Row]:
+    assert min(ours.run("cmstat").count("\n"), theirs.run("squeue").count("\n")) > _QUEUED
     for form, flags, target in (("text", (), 2.5), ("JSON", ("--json",), 0.25)):
         our, their = medians(7, ours.timed("cmstat", *flags), theirs.timed("squeue", *flags))
         yield Row(f"List {_QUEUED:,} queued jobs as {form}", "ms", our, "`squeue`", their, at_most=target)

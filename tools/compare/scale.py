@@ -32,7 +32,11 @@ def _fill(ours: Raccoon, queued: int, finished: int) -> None:
     with contextlib.closing(sqlite3.connect(ours.home / "state" / "raccoon.db")) as db, db:
         db.executemany(
             "INSERT INTO submissions (uid, owner, request, submitted_at) VALUES (?, ?, ?, ?)",
-            ((*chance.choice(encoded), chance.choice(requests), now) for _ in range(finished + queued)),
+            # No two are alike, as in a real queue.
+            (
+                (*chance.choice(encoded), chance.choice(requests).replace("filler", f"job{number}"), now)
+                for number in range(finished + queued)
+            ),
         )
         db.execute(
             "INSERT INTO payloads SELECT s.number, argv, environment, umask, NULL"
@@ -58,10 +62,11 @@ def scale_rows(folder: Path) -> Iterator[Row]:
             return milliseconds(lambda: (large.quietly("up"), large.client.wait(large.submit("/bin/true")))) / 1000
 
         (seconds,) = medians(3, restart)
+        midway = {small: 105_000, large: 1_050_000}
         samplers = {
             "Submit": lambda ours: milliseconds(lambda: ours.submit("/bin/true", nodespec="n1")),
             "Submit, start and end": lambda ours: milliseconds(lambda: ours.client.wait(ours.submit("/bin/true"))),
-            "Status of a job": lambda ours: milliseconds(lambda: ours.client.job(5000)),
+            "Status of a queued job": lambda ours: milliseconds(lambda: ours.client.job(midway[ours])),
         }
         for name, sample in samplers.items():
 
@@ -91,7 +96,9 @@ def array_rows(folder: Path) -> Iterator[Row]:
 def idle_rows(folder: Path) -> Iterator[Row]:
     with systems.raccoon(folder / "raccoon", "") as ours:
         time.sleep(3)
-        daemon = ours.daemon
-        daemon.cpu_percent()
+        processes = [ours.daemon, *ours.daemon.children()]
+        for process in processes:
+            process.cpu_percent()
         time.sleep(_IDLE_SECONDS)
-        yield Row("An idle daemon", "% of a core", daemon.cpu_percent(), at_most=0.5)
+        share = sum(process.cpu_percent() for process in processes)
+        yield Row("An idle daemon, with its launcher and node daemon", "% of a core", share, at_most=0.5)

@@ -8,8 +8,6 @@ import time
 import urllib.request
 from pathlib import Path
 
-import psutil
-
 from raccoon.client import RaccoonError
 from tools.compare import systems
 from tools.compare.systems import Raccoon
@@ -50,12 +48,12 @@ def _sample(ours: Raccoon, minute: float) -> str:
     ours.client.wait([job["id"] for job in ours.client.jobs()])
     last = ours.client.wait(ours.submit("/bin/true"))[0]["id"]
     daemon = ours.daemon
-    helpers = [child for child in daemon.children() if child.status() != psutil.STATUS_ZOMBIE]
-    nodes = [helper for helper in helpers if "node" in " ".join(helper.cmdline())]
+    helpers = {child.name(): child for child in daemon.children()}
+    processes = daemon, helpers["rc-node"], helpers["rc-launcher"]
     cells = (
         f"{minute:.0f}",
         f"{int(last):,}",
-        *(f"{process.memory_info().rss / 1e6:.0f} MB, {process.num_fds()}" for process in (daemon, *nodes)),
+        *(f"{process.memory_info().rss / 1e6:.0f} MB, {process.num_fds()}" for process in processes),
         len(os.listdir(ours.home / "spool")) - 1,
     )
     return "| " + " | ".join(map(str, cells)) + " |"
@@ -63,7 +61,8 @@ def _sample(ours: Raccoon, minute: float) -> str:
 
 def soak(folder: Path, minutes: float) -> None:
     settings = systems.local_nodes(4, 4) + "keep_history: 2m\nmail: {sendmail: /bin/true}\nsupermon: {interval: 2s}\n"
-    print("| Minute | Submissions | Daemon: memory, descriptors | Node daemon | Spool folders |\n|---|---|---|---|---|")
+    print("| Minute | Submissions | Daemon: memory, descriptors | Node daemon | Launcher | Spool folders |")
+    print("|---" * 6 + "|")
     with systems.raccoon(folder / "raccoon", settings) as ours:
         endpoints, chance, start = ours.client.status()["endpoints"], random.Random(1), time.monotonic()
         for number in range(1, _SAMPLES + 1):
