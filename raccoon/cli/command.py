@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -92,17 +93,18 @@ def positive(text: str) -> int:
 
 
 def connect() -> "Connection":
-    """Importing the HTTP and XML libraries is half of a command's time, so it is put off and kept short."""
-    # http.client loads TLS if it can, which is of no use on a Unix socket.
-    hides_tls = sys.modules.setdefault("ssl", None) is None  # type: ignore[arg-type]
+    """Importing the XML-RPC library is much of a command's time, so it is put off and kept short."""
+    # It imports http.client, with the mail and TLS packages, for transports that no command uses.
+    stand_in = types.ModuleType("http.client")
+    sys.modules.setdefault(stand_in.__name__, stand_in)
     gc.disable()
     from raccoon import instance
     from raccoon.client.connection import Connection
 
     gc.freeze()
     gc.enable()
-    if hides_tls:
-        del sys.modules["ssl"]
+    if sys.modules[stand_in.__name__] is stand_in:
+        del sys.modules[stand_in.__name__]
     return Connection(instance.selected())
 
 

@@ -3,15 +3,15 @@
 Every method is safe to repeat, so a call whose answer was lost is simply made again.
 """
 
-import contextlib
-import http.client
 import json
 import os
+import socket
 import time
 from typing import Any
 
 from raccoon import sockets
 from raccoon.client import remote
+from raccoon.client.exchange import Exchange
 from raccoon.instance import Instance
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.units import format_size
@@ -23,24 +23,12 @@ _RETRY_SECONDS_WHEN_STOPPED = 5.0
 _ANSWER_SECONDS = 90.0
 
 
-class _UnixHttp(http.client.HTTPConnection):
-    def __init__(self, instance: Instance, master: str | None) -> None:
-        super().__init__("localhost")
-        self._instance, self._master = instance, master
-
-    def connect(self) -> None:
-        if self._master:
-            self.sock = remote.connect(self._master, self._instance, _ANSWER_SECONDS)
-        else:
-            self.sock = sockets.connect(self._instance.socket, _ANSWER_SECONDS)
-
-
 class Connection:
     def __init__(self, instance: Instance, retry_seconds: float = RETRY_SECONDS) -> None:
         self.instance = instance
         self._retry_seconds = retry_seconds
         self.master = remote.master_of(instance)
-        self._http = _UnixHttp(instance, self.master)
+        self._http = Exchange(self._connect)
         self._has_answered = False
 
     def close(self) -> None:
@@ -54,21 +42,22 @@ class Connection:
         return codec.decode_result(self._exchange("POST", "/RPC2", body))
 
     def health(self) -> dict[str, Any]:
-        body = self._exchange("GET", "/health", None)
+        body = self._exchange("GET", "/health", b"")
         # A connection that is refused gets an XML-RPC fault, whatever it asked.
         return dict(codec.decode_result(body) if body.startswith(b"<") else json.loads(body))
 
-    def _exchange(self, verb: str, path: str, body: bytes | None) -> bytes:
+    def _connect(self) -> socket.socket:
+        if self.master:
+            return remote.connect(self.master, self.instance, _ANSWER_SECONDS)
+        return sockets.connect(self.instance.socket, _ANSWER_SECONDS)
+
+    def _exchange(self, verb: str, path: str, body: bytes) -> bytes:
         failing_since = None
         while True:
-            was_open = self._http.sock is not None
+            was_open = self._http.is_open
             try:
-                # A daemon that refuses the connection has left its reason to be read.
-                with contextlib.suppress(BrokenPipeError):
-                    self._http.request(verb, path, body)
-                answer = self._http.getresponse().read()
-            except (OSError, http.client.HTTPException) as error:
-                self._http.close()
+                answer = self._http.ask(verb, path, body)
+            except OSError as error:
                 if was_open and not isinstance(error, TimeoutError):
                     continue  # it may only have been closed for being idle
                 failing_since = failing_since or time.monotonic()
@@ -76,9 +65,6 @@ class Connection:
                 if isinstance(error, PermissionError | TimeoutError) or waited >= self._patience():
                     raise self._unreachable(error, waited) from None
                 time.sleep(min(0.02 + waited / 10, 0.25))
-            except BaseException:
-                self._http.close()
-                raise
             else:
                 self._has_answered = True
                 return answer

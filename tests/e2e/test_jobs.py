@@ -278,3 +278,11 @@ def test_a_cancel_reaches_a_job_that_is_still_opening_its_output(site):
     until((site.work / f"sh.e{job_id}").exists, "the job to open its error file")
     site.run("cmcancel", job_id)
     assert site.ended(job_id)["state"] == "cancelled"
+
+
+def test_submitting_a_script_loads_none_of_the_slow_libraries(cluster):
+    (cluster.work / "job.sh").write_text("#!/bin/sh\n")
+    report = cluster.run("cmsubmit", "-p1", "-t1", "job.sh", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "xmlrpc.client" in loaded
+    assert loaded.isdisjoint({"email", "ssl", "subprocess", "pydantic", "rich", "twisted", "ClusterShell"})
