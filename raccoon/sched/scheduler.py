@@ -141,6 +141,9 @@ class Scheduler:
         """The best jobs, and as many others as make up `depth`, for a look ahead that decides nothing."""
         others = itertools.islice((one for one in self.backlog.cohorts.values() if one.begin_at <= now), depth)
         waiting, _ = first_jobs(self._with_front(others), depth, depth)
+        return self.snapshot_of(waiting)
+
+    def snapshot_of(self, waiting: list[Job]) -> Snapshot:
         return self._snapshot(waiting, set(), True)
 
     def _snapshot(self, waiting: list[Job], followed: set[str], has_freed: bool) -> Snapshot:

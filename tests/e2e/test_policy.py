@@ -139,6 +139,16 @@ def test_jobs_start_in_batchviews_order(under):
     assert sorted(ids, key=lambda job: site.ended(job)["started_at"]) == [job["id"] for job in shown]
 
 
+def test_batchview_lists_equal_jobs_and_their_appointments(under):
+    site = under("")
+    site.reaches(site.shell("exec sleep 600", processors=10), "running")
+    plain = [site.shell("true") for _ in range(2)]
+    booked = site.shell("true", "-a", "+1h", "-R", "y", "--array", "1-3")
+    until(lambda: site.job(f"{booked}_1")["reason"], "a scheduling pass")
+    shown = {job["id"]: "a reservation for its start time" in job["reason"] for job in view(site)}
+    assert shown == {f"{booked}_{index}": True for index in (1, 2, 3)} | dict.fromkeys(plain, False)
+
+
 def test_flags_move_queued_jobs_outlast_the_history_and_clear_with_age(site):
     site.up("--nodes", "1", "--cpus", "1", settings=ALLOCATED % "false" + "keep_history: 1s")
     ocean = site.shell("true", "-A", "ocean", "--hold", "--array", "1-600")

@@ -28,14 +28,13 @@ def _best_jobs(core: Core, gate: Gate, limit: int, now: float) -> list[Job]:
         one for one in scheduler.backlog.cohorts.values() if one.begin_at <= now or one in scheduler.backlog.reserving
     )
     jobs = [job for cohort in cohorts for job in itertools.islice(cohort.jobs, limit)]
-    return in_order(scheduler.snapshot(now, 0)._replace(waiting=jobs), now)[:limit]
+    return in_order(scheduler.snapshot_of(jobs), now)[:limit]
 
 
 def _batchview(core: Core, gate: Gate, limit: int) -> str:
     policy, now = core.policy, time.time()
     reason = functools.cache(functools.partial(policy.reason, now=now))
-
-    appointed = {job.id for job in appointments(gate.scheduler.snapshot(now, 0), now)}
+    appointed = {job.id for job in appointments(gate.scheduler.snapshot_of(gate.reserving()), now)}
 
     def describe(job: Job) -> dict[str, Any]:
         request, place = job.request, policy.place_of(job)
