@@ -5,7 +5,8 @@ from tests.harness import until
 IMPATIENT = "node_timeout: 3s\nnodes: [{names: 'n[0-2]', cpus: 2}]\n"
 ON_N1 = ["--rerun", "-l", "nodes=n1"]
 # On its first attempt it stays, as a daemon that no closed connection would end. On its second it finishes.
-TWO_TRIES = "test -e tried && exit; bpsh -n setsid -f sleep 600; echo > tried; bpsh -n sleep 601"
+# `tried` is written from the node, so that no login is still under way when that node is cut off.
+TWO_TRIES = "test -e tried && exit; bpsh -n setsid -f sleep 600; bpsh -n sh -c 'echo > tried; exec sleep 601'"
 
 
 @pytest.fixture
