@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from raccoon.model.errors import RaccoonError
-from raccoon.model.lease import ALLOCATION_FILE, Allocation, Place
+from raccoon.model.lease import AGENT_FILE, Allocation, Place
 from raccoon.model.node import MASTER_NUMBER, NodeState
 from raccoon.model.text import suggestion
 from raccoon.node_names import expand, fold, terms_of
@@ -26,8 +26,8 @@ def own_allocation() -> Allocation | None:
     if not job_folder():
         return None
     try:
-        with open(f"{job_folder()}/{ALLOCATION_FILE}", "rb") as file:
-            return _decode(json.load(file))
+        with open(f"{job_folder()}/{AGENT_FILE}", "rb") as file:
+            return _decode(json.loads(file.readlines()[-1]))
     except FileNotFoundError:
         raise RaccoonError(
             f"RACCOON_NODEFILE names the files of a job that has ended, or is on another host ({job_folder()})"

@@ -3,6 +3,7 @@
 Anyone may pass through the folders, to reach the files made for their job; each file is its owner's alone.
 """
 
+import array
 import contextlib
 import fcntl
 import json
@@ -21,6 +22,7 @@ from raccoon.shepherd import claim, records
 
 _FORMAT_FILE = "format"
 _PASS_THROUGH = 0o711
+_FS_IOC_GETFLAGS, _FS_IOC_SETFLAGS, _FS_TOPDIR_FL = 0x80086601, 0x40086602, 0x20000  # from linux/fs.h
 
 
 class Attempt:
@@ -87,6 +89,18 @@ def _is_attempt(entry: Path) -> bool:
     return re.fullmatch(r"[0-9]+(_[0-9]+)?\.[0-9]+", entry.name) is not None and entry.is_dir()
 
 
+def _spread_subfolders(folder: Path) -> None:
+    """As `chattr +T`. Without a journal, ext4 steps over every inode freed nearby in the last minute to find one."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    flags = array.array("L", [0])
+    # It is only a hint, and other file systems refuse it.
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(descriptor, _FS_IOC_GETFLAGS, flags)
+        flags[0] |= _FS_TOPDIR_FL
+        fcntl.ioctl(descriptor, _FS_IOC_SETFLAGS, flags)
+    os.close(descriptor)
+
+
 class Spool:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -99,6 +113,7 @@ class Spool:
                 )
             records.write_durably(str(marker), b"%d\n" % records.SPOOL_FORMAT)
         folder.chmod(_PASS_THROUGH)
+        _spread_subfolders(folder)
         found = marker.read_text("ascii", "replace").strip()
         if found != str(records.SPOOL_FORMAT):
             raise RaccoonError(

@@ -3,8 +3,9 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-# In a job's folder, on the master and on each node.
-ALLOCATION_FILE = "allocation"
+# In a job's folder, on the master and on each node: the script that mpirun calls in place of ssh. Its last line is the
+# job's Allocation, which sh never reaches. One file serves for both, since making files is much of a short job's cost.
+AGENT_FILE = "agent"
 
 
 class Terms(NamedTuple):

@@ -27,7 +27,7 @@ from raccoon.shepherd import processes
 LOGINS_BEFORE_PRUNING = 8
 _LAST_WORDS_SECONDS = 0.1
 _LOGOUT_SECONDS = 1.0
-_SAVE_DELAY_SECONDS = 0.2
+_SAVE_DELAY_SECONDS, _LOCAL_SAVE_DELAY_SECONDS = 0.2, 2.0
 _FREEZE_ROUNDS = 20
 _RESTARTED = "{} was restarted while the job ran"
 _SEVERITY = ("", Action.RENICE, Action.STOP, Action.REQUEUE, Action.KILL)
@@ -312,7 +312,7 @@ class Keeper:
 
     def save_soon(self, lease: Lease) -> None:
         if not self._unsaved:
-            self._reactor.callLater(_SAVE_DELAY_SECONDS, self.flush)
+            self._reactor.callLater(_LOCAL_SAVE_DELAY_SECONDS if self._local else _SAVE_DELAY_SECONDS, self.flush)
         self._unsaved.add(lease.terms.id)
 
     def flush(self) -> None:

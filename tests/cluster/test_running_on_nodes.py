@@ -94,7 +94,7 @@ def test_a_user_cannot_run_outside_the_allocation(lab, ann):
     need(shutil.which("mpirun.openmpi"), "Open MPI")
     ben = lab.login("ben")
     bens = ben.reaches(ben.submit("-l", "nodes=n2", "-t", "5", "sleep", "600"), "running")["id"]
-    forged = "mkdir mine; sed 's/n0/n2/' $(dirname $RACCOON_NODEFILE)/allocation > mine/allocation"
+    forged = "mkdir mine; sed 's/n0/n2/' $(dirname $RACCOON_NODEFILE)/agent > mine/agent"
     script = f"""
         bpsh n2 touch a; bpsh 2 touch b; mpirun.openmpi -H n2 touch c; ssh n2 touch $PWD/d
         {forged}; RACCOON_NODEFILE=$PWD/mine/nodes bpsh touch e; ssh n0 hostname

@@ -7,6 +7,7 @@ from raccoon.daemon.core import Core
 from raccoon.daemon.nodes import job_files
 from raccoon.launch.spool import Attempt
 from raccoon.model.job import NO_TASK, Job
+from raccoon.model.lease import AGENT_FILE
 from raccoon.rpc.ssh import MASTER_VARIABLE
 from raccoon.scripts.variables import with_foreign_variables
 from raccoon.shepherd.records import TAG_VARIABLE
@@ -14,11 +15,11 @@ from raccoon.shepherd.records import TAG_VARIABLE
 # Open MPI 4, Open MPI 5 and MPICH each read their own.
 _MPI_FILES = {
     "OMPI_MCA_orte_default_hostfile": job_files.OPEN_MPI_FILE,
-    "OMPI_MCA_plm_rsh_agent": job_files.AGENT_FILE,
+    "OMPI_MCA_plm_rsh_agent": AGENT_FILE,
     "PRTE_MCA_prte_default_hostfile": job_files.OPEN_MPI_FILE,
-    "PRTE_MCA_plm_ssh_agent": job_files.AGENT_FILE,
+    "PRTE_MCA_plm_ssh_agent": AGENT_FILE,
     "HYDRA_HOST_FILE": job_files.MPICH_FILE,
-    "HYDRA_LAUNCHER_EXEC": job_files.AGENT_FILE,
+    "HYDRA_LAUNCHER_EXEC": AGENT_FILE,
 }
 _MPI_DEFAULTS = {
     # Open MPI binds from core 0, so jobs that share a node would collide.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from raccoon.daemon.core import Core
 from raccoon.model.job import Job, Share
-from raccoon.model.lease import ALLOCATION_FILE, Allocation, Place
+from raccoon.model.lease import AGENT_FILE, Allocation, Place
 from raccoon.model.request import JobRequest
 from raccoon.model.text import from_bytes
 from raccoon.scripts.variables import with_foreign_variables
@@ -17,7 +17,6 @@ from raccoon.store import submissions
 NODE_FILE = "nodes"
 OPEN_MPI_FILE = "hosts.openmpi"
 MPICH_FILE = "hosts.mpich"
-AGENT_FILE = "agent"
 SCRIPT_FILE = "script"
 
 
@@ -58,13 +57,13 @@ def _files(core: Core, job: Job, lease_id: str, python: str, script: bytes | Non
         for share in job.shares
     ]
     ranks = _ranks(job.shares, job.request.cpus_per_task)
+    granted = json.dumps(allocation(core, lease_id, places)._asdict())
     files = {
         NODE_FILE: "".join(f"{share.node}\n" * share.cpus for share in job.shares),
         # Each form breaks the other's reader.
         OPEN_MPI_FILE: "".join(f"{node} slots={count}\n" for node, count in ranks),
         MPICH_FILE: "".join(f"{node}:{count}\n" for node, count in ranks),
-        AGENT_FILE: f'#!/bin/sh\nexec {shlex.join(agent_command(python, "rsh"))} "$@"\n',
-        ALLOCATION_FILE: json.dumps(allocation(core, lease_id, places)._asdict()),
+        AGENT_FILE: f'#!/bin/sh\nexec {shlex.join(agent_command(python, "rsh"))} "$@"\n{granted}\n',
     }
     files |= with_foreign_variables(job, {}, lambda name: f"/{name}")[1]
     return files if script is None else files | {SCRIPT_FILE: from_bytes(script)}

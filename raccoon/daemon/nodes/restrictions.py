@@ -44,6 +44,8 @@ class Restrictions:
         return self._quotas if self._quotas and not runs_on_node(self._core, job.request) else ()
 
     def _allowed_nodes(self, owner: Owner, request: JobRequest) -> NodeLimit | None:
+        if not self._choosy:
+            return None
         queue = self._core.settings.queues.get(request.queue)
         is_special = queue is not None and queue.role == "special"
         barred = tuple(
