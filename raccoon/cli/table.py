@@ -1,6 +1,5 @@
 """Plain tables: fitted to a terminal, and whole when piped."""
 
-import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -17,13 +16,15 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], shrin
     cells = [list(headings), *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     if sys.stdout.isatty() and shrink:
+        import shutil  # slow to import, and of no use to a pipe
+
         flexible = [headings.index(heading) for heading in shrink]
         for _ in range(sum(widths) + len(_GAP) * (len(widths) - 1) - shutil.get_terminal_size().columns):
             widest = max(flexible, key=widths.__getitem__)
             widths[widest] -= widths[widest] > _NARROWEST
         cells = [[_cut(cell, width) for cell, width in zip(row, widths, strict=True)] for row in cells]
-    layout = _GAP.join([*(f"{{:<{width}}}" for width in widths[:-1]), "{}"])
-    print("\n".join(layout.format(*row) for row in cells))
+    layout = _GAP.join([*(f"%-{width}s" for width in widths[:-1]), "%s"])
+    print("\n".join([layout % tuple(row) for row in cells]))
 
 
 def _cells(row: Sequence[object]) -> list[str]:

@@ -23,6 +23,9 @@ class Offer(NamedTuple):
     task_nodes: tuple[str, ...] = ()  # if not empty, the job must run on these
 
 
+_ANYWHERE = Offer()
+
+
 def best_waiting(backlog: Backlog, timeline: Timeline, limit: int) -> list[Job]:
     """Up to `limit` jobs, best first. Neither long runs of equal jobs nor blocked ones crowd out another kind."""
     rules, now = timeline.cluster.rules, timeline.now
@@ -69,20 +72,21 @@ class Offers:
         if job.state is State.HELD or job.awaits_dependencies:
             return Offer(job.reason or ("is held" if job.hold else "waits for other jobs"))
         timeline = self._timeline
-        quotas, demand = timeline.cluster.rules.quotas_of(job), timeline.demand(job)
+        rules, spec = timeline.cluster.rules, job.request.nodespec
+        quotas = rules.quotas_of(job)
         start = job.request.begin_at if job.request.begin_at > timeline.now else NOW
         end = max(start, timeline.now) + timeline.cluster.seconds_for(job)
-        if start == NOW and (quota := timeline.lacking(quotas, end)):
+        if quotas and start == NOW and (quota := timeline.lacking(quotas, end)):
             return Offer(f"waits for {quota.label}")
         # Otherwise it would claim its quotas for as long as the nodes are down.
-        if quotas and timeline.cluster.place_when_idle(demand) is None:
+        if quotas and timeline.cluster.place_when_idle(timeline.demand(job)) is None:
             return Offer(FOR_NODES_UP)
-        restricted = any(piece.gpus or piece.where.limits for piece, _ in demand)
-        offer = Offer()
+        restricted = rules.limits_of(job.owner, job.request) or (spec and any(group.gpus for group in spec.groups))
+        offer = _ANYWHERE
         if choose_nodes or restricted or timeline.closures_against(job, start, end):
-            offer = self._with_nodes(Booking(job, start, end, ()), demand, quotas)
-        if not offer.obstacle:
-            timeline.book(Booking(job, start, end, ()), quotas if start == NOW or job.request.reserve else ())
+            offer = self._with_nodes(Booking(job, start, end, ()), timeline.demand(job), quotas)
+        if quotas and not offer.obstacle and (start == NOW or job.request.reserve):
+            timeline.book(Booking(job, start, end, ()), quotas)
         return offer
 
     def _with_nodes(self, wanted: Booking, demand: Demand, quotas: list[Quota]) -> Offer:

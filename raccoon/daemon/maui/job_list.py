@@ -30,8 +30,9 @@ _BYTES_AROUND = 90  # of a live record: its id, state, update time and rank
 
 
 class _Entry(NamedTuple):
-    job: Job
+    showing: Showing
     description: Description
+    form: str
 
 
 class JobList:
@@ -39,7 +40,7 @@ class JobList:
         self._ledger, self._words = core.ledger, words
         self._loaded = Loaded(core.ledger.db, "job", words, time.time())
         self._ended: dict[str, Job | None] = {}
-        self._described: dict[str, tuple[Showing, Description]] = {}
+        self._described: dict[str, _Entry] = {}
         self._described_for: Mapping[str, str] = {}
         core.ledger.after_commit.append(self._note_endings)
 
@@ -82,20 +83,19 @@ class JobList:
     def _entries(self, showings: Sequence[Showing], roster: Roster) -> dict[str, _Entry]:
         """A waiting job is also charged for the task list it will have, so that active jobs always fit."""
         earlier = self._described if roster.names == self._described_for else {}
-        self._described, self._described_for = {}, roster.names
         entries: dict[str, _Entry] = {}
         spare_bytes = _LIVE_BYTES
         for showing in (*map(Showing, self._ledger.active.values()), *showings):
             job = showing.job
-            cached = earlier.get(job.id)
-            description = cached[1] if cached and cached[0] == showing else self._describe(showing, roster)
-            spare_bytes -= len(description.text) + _BYTES_AROUND
-            if description.state == "Idle":
-                spare_bytes -= description.tasks * (roster.longest_name + 1)
+            if (entry := earlier.get(job.id)) is None or entry.showing != showing:
+                description = self._describe(showing, roster)
+                entry = _Entry(showing, description, _form(job, description.marks))
+            state, text, tasks, _ = entry.description
+            spare_bytes -= len(text) + _BYTES_AROUND + (tasks * (roster.longest_name + 1) if state == "Idle" else 0)
             if spare_bytes < 0 or len(entries) == limits.JOBS:
                 break
-            self._described[job.id] = showing, description
-            entries[job.id] = _Entry(job, description)
+            entries[job.id] = entry
+        self._described, self._described_for = entries, roster.names
         return entries
 
     def _describe(self, showing: Showing, roster: Roster) -> Description:
@@ -106,32 +106,32 @@ class JobList:
     def _forms(self, entries: Mapping[str, _Entry]) -> tuple[dict[str, str], dict[str, str]]:
         """The new forms of the jobs that Maui can load or update, and of those that it must drop first."""
         forms, reloads = {}, {}
-        for job_id, (job, description) in entries.items():
-            old, new = self._loaded.forms.get(job_id), _form(job, description.marks)
-            if old is None:
+        for job_id, (showing, description, new) in entries.items():
+            if (old := self._loaded.forms.get(job_id)) is None:
                 forms[job_id] = new
             elif old != new:
                 attempt, *marks = old.split()
                 dropped = set(marks) - description.marks
                 if attempt != new.split()[0] or (dropped and description.state == "Idle"):
                     reloads[job_id] = new
-                elif (both := _form(job, description.marks.union(marks))) != old:
+                elif (both := _form(showing.job, description.marks.union(marks))) != old:
                     forms[job_id] = both
         return forms, reloads
 
     def _records(self, entries: Mapping[str, _Entry], roster: Roster, now: float, since: float) -> dict[str, str]:
-        contents = {job_id: (description.state, description.text) for job_id, (_, description) in entries.items()}
-        idle = {
-            job_id: description.tasks for job_id, (_, description) in entries.items() if description.state == "Idle"
-        }
+        contents, idle = {}, {}
+        for job_id, (_, (state, text, tasks, _), _) in entries.items():
+            contents[job_id] = state, text
+            if state == "Idle":
+                idle[job_id] = tasks
         for job_id, disk in zip(idle, ranks.disks(list(idle.values()), roster.disk_per_cpu), strict=True):
             contents[job_id] = "Idle", f"{contents[job_id][1]}DDISK={disk};"
-        born_at = {job_id: entry.job.submitted_at for job_id, entry in entries.items()}
+        born_at = {job_id: entry.showing.job.submitted_at for job_id, entry in entries.items()}
         updated_at = self._loaded.update_times(contents, born_at, now)
         return {
-            job_id: replies.record(job_id, contents[job_id][0], updated_at[job_id], contents[job_id][1])
-            for job_id in entries
-            if updated_at[job_id] >= since
+            job_id: replies.record(job_id, state, moment, text)
+            for job_id, (state, text) in contents.items()
+            if (moment := updated_at[job_id]) >= since
         }
 
     def _unlisted(self, job_id: str, roster: Roster, now: float) -> str:
