@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
-_TURN_SECONDS = 0.0003
 
 
-def in_turns(items: Iterable[T]) -> Iterator[T]:
+def in_turns(items: Iterable[T], turn_seconds: float = 0.0002) -> Iterator[T]:
+    """Shorter turns delay the others less, and cost this thread more."""
     clock = time.perf_counter
-    until = clock() + _TURN_SECONDS
+    until = clock() + turn_seconds
     for item in items:
         yield item
         if clock() > until:
             time.sleep(0)
-            until = clock() + _TURN_SECONDS
+            until = clock() + turn_seconds

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shutil
 import sys
 import time
 from collections.abc import Sequence
@@ -65,7 +64,11 @@ def _starts_with_nodes(words: Sequence[str], job: Allocation | None) -> bool:
         return False
     if job is None or node_lists.is_node_list(words[0], job.places):
         return True
-    if "/" in words[0] or shutil.which(words[0]):
+    if "/" in words[0]:
+        return False
+    import shutil  # slow to import
+
+    if shutil.which(words[0]):
         return False
     # Another job's node is refused as such. If the daemon is away, it is a command that is not found.
     with contextlib.suppress(RaccoonError):

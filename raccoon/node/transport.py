@@ -20,9 +20,8 @@ from typing import IO
 from raccoon import open_files
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation, Place
-from raccoon.node.step import Step
 from raccoon.rpc import ssh
-from raccoon.shepherd.records import TAG_VARIABLE
+from raccoon.shepherd.records import TAG_VARIABLE, private
 
 _KEEP_SECONDS_IN_JOB = 900
 _KEEP_SECONDS_OUTSIDE = 60
@@ -41,8 +40,6 @@ class Channel:
             self.pid = _fork_step(allocation.home, theirs) if self.is_local else self._ssh(place, allocation, theirs)
 
     def _ssh(self, place: Place, allocation: Allocation, theirs: socket.socket) -> int:
-        import tempfile  # slow to import, and of no use for a local node
-
         options = ["ControlPath=none"]
         if folder := _private_folder():
             key = allocation.lease[:16] or f"{zlib.crc32(os.fsencode(allocation.home)):x}"
@@ -52,7 +49,7 @@ class Channel:
             options = ["ControlMaster=auto", "ControlPersist=no", f"ControlPath={path}"]
         # ssh may send the job's tag along, and with it the step's session would be ended as soon as the program is.
         line = ssh.module_line(allocation.python, "raccoon.node.step", allocation.home, unset=[TAG_VARIABLE])
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._errors = _unnamed_file()
         argv = ssh.command(place.name, _in_own_group(line), [*options, *_ALIVE_OPTIONS])
         return _spawn(argv, [theirs.fileno(), theirs.fileno(), self._errors.fileno()], signal.valid_signals())
 
@@ -106,6 +103,8 @@ def _spawn(argv: list[str], streams: list[int], blocked: set[int] | set[signal.S
 
 
 def _fork_step(home: str, theirs: socket.socket) -> int:
+    from raccoon.node.step import Step  # slow to import, and of no use for a node that ssh reaches
+
     if pid := os.fork():
         return pid
     try:
@@ -123,6 +122,14 @@ def _fork_step(home: str, theirs: socket.socket) -> int:
         Step(home, True, 3, 3).run()
     finally:
         os._exit(1)
+
+
+def _unnamed_file() -> IO[bytes]:
+    """Importing tempfile would add a twentieth to every bpsh."""
+    path = f"/tmp/raccoon-ssh-{os.urandom(8).hex()}"
+    file = open(path, "x+b", opener=private)  # noqa: SIM115
+    os.unlink(path)
+    return file
 
 
 def _private_folder() -> str | None:

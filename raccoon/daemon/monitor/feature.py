@@ -13,7 +13,7 @@ from raccoon.daemon.monitor.ganglia_server import GangliaServer
 from raccoon.daemon.monitor.hosts import HostTable
 from raccoon.daemon.monitor.poller import Answer
 from raccoon.daemon.monitor.polling import Polling, Wish
-from raccoon.daemon.monitor.reading import Reader
+from raccoon.daemon.monitor.reading import TURN_SECONDS, Reader
 from raccoon.daemon.monitor.sources import Source, sources_of
 from raccoon.daemon.worker import Timer
 from raccoon.metrics import ganglia
@@ -89,7 +89,7 @@ class Monitor:
             # Publishing costs a step for every host, so the more there are, the more answers share one.
             self._publishing = True
             self._core.translate.later(len(self.hosts) / 10_000, self._publish)
-        return [self._reader.read(answer) for answer in in_turns(answers)]
+        return [self._reader.read(answer) for answer in in_turns(answers, TURN_SECONDS)]
 
     def _publish(self) -> None:
         self._publishing = False

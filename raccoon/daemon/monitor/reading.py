@@ -16,6 +16,7 @@ from raccoon.metrics.sexp import Garbage
 from raccoon.model.text import from_bytes, printable
 from raccoon.turns import in_turns
 
+TURN_SECONDS = 0.0003
 # gmetad makes a folder of it, beside its own __SummaryInfo__.
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
 # ClusterShell, which folds names for the log and the status page, refuses a larger number.
@@ -116,7 +117,7 @@ def _spoken_for(source: Source, replies: Iterator[HostReply]) -> Iterator[tuple[
             yield node, next((reply for reply in offered if reply.name == node), offered[0])
         return
     seen = set()
-    for reply in in_turns(replies):
+    for reply in in_turns(replies, TURN_SECONDS):
         name = reply.name or source.bare_name
         if name.lower() not in seen and (not source.nodes or name in source.nodes):
             seen.add(name.lower())
