@@ -12,7 +12,7 @@ from raccoon import __version__
 from raccoon.cli import node_lists
 from raccoon.cli.command import Parser, positive, run, say
 from raccoon.cli.remote_command import exit_as, launch_here, run_on
-from raccoon.client.submission import exact
+from raccoon.client.caller import exact
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation
 from raccoon.model.text import TYPOGRAPHIC_DASHES

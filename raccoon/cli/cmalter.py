@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from raccoon.cli.command import REFUSED, Parser, connect, run, say
 from raccoon.cli.job_options import add_job_options, job_fields, settle_begin
-from raccoon.client import submission
+from raccoon.client import caller, submission
 from raccoon.model.errors import Fault, RaccoonError
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def _act(connection: "Connection", options: argparse.Namespace, job_id: str) -> 
     if options.action in ("suspend", "resume"):
         connection.call(f"{options.action}_job", job_id)
         return
-    reason = [] if options.action == "release" else [submission.exact(options.reason)]
+    reason = [] if options.action == "release" else [caller.exact(options.reason)]
     if refused := connection.call(options.action, [job_id], *reason)["refused"]:
         raise RaccoonError(refused[0]["message"])
 

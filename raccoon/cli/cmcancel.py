@@ -1,7 +1,7 @@
 """cmcancel: cancel jobs."""
 
 from raccoon.cli.command import REFUSED, Parser, connect, run, say
-from raccoon.client.submission import exact
+from raccoon.client.caller import exact
 from raccoon.model.errors import RaccoonError
 from raccoon.model.text import counted
 

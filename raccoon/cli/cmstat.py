@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from raccoon.cli.command import REFUSED, Parser, connect, print_json, run
 from raccoon.client import listing
-from raccoon.client.submission import exact
+from raccoon.client.caller import exact
 from raccoon.model.states import FINAL, State
 from raccoon.model.text import printable
 

@@ -11,7 +11,7 @@ from raccoon.cli.job_options import add_job_options, job_fields, settle_begin
 from raccoon.cli.login_shell import login_shell
 from raccoon.cli.script_file import find_script
 from raccoon.cli.submitting import Prepare, print_ids, stay_with, submit_steps
-from raccoon.client import submission
+from raccoon.client import caller, submission
 from raccoon.model.job_lists import parse_array
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def _submit() -> int:
         return 0
     connection = connect()
     if script is None:
-        job = submission.prepare(argv, submission.own_environment() | variables, settle_begin(fields, options.quiet))
+        job = submission.prepare(argv, caller.own_environment() | variables, settle_begin(fields, options.quiet))
         return _hand_over(connection, lambda index, ids: job, 1, options)
     if options.interactive and len(script.steps) > 1:
         parser.error("a script of several steps cannot be interactive; leave out -I")
@@ -153,7 +153,7 @@ def _variables(parser: Parser, entries: list[str]) -> dict[str, str]:
         if has_value:
             variables[name] = value
         elif name not in variables:
-            if name not in (environment := submission.own_environment()):
+            if name not in (environment := caller.own_environment()):
                 parser.error(f"-v {name}: that variable is not set; export it, or write -v NAME=VALUE")
             variables[name] = environment[name]
     return variables

@@ -14,7 +14,7 @@ from raccoon.cli import node_lists
 from raccoon.cli.command import run
 from raccoon.cli.raw_terminal import raw_terminal
 from raccoon.cli.remote_command import exit_as, launch_here, run_on
-from raccoon.client.submission import exact
+from raccoon.client.caller import exact
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation
 from raccoon.node.output import Layout

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from raccoon.cli import node_lists
-from raccoon.client.submission import current_folder, current_umask, exact, own_environment
+from raccoon.client.caller import current_folder, current_umask, exact, own_environment
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation, Place
 from raccoon.model.text import printable

@@ -10,7 +10,7 @@ from raccoon.cli.job_options import Begin, settle_begin
 from raccoon.cli.login_shell import login_shell
 from raccoon.cli.script_file import ScriptFile
 from raccoon.cli.shims import is_shim
-from raccoon.client import submission
+from raccoon.client import caller, submission
 from raccoon.model.errors import RaccoonError
 from raccoon.model.nodespec import parse_nodespec
 from raccoon.model.request import MAX_SCRIPT_BYTES
@@ -41,7 +41,7 @@ class ScriptJobs:
     ) -> None:
         self._file, self._argv, self._flags, self._quiet = file, argv, flags, quiet
         self._text = body.as_unix_text(file.content)
-        self._reading = Reading(file.path, time.time(), submission.own_environment(), qsub_flags)
+        self._reading = Reading(file.path, time.time(), caller.own_environment(), qsub_flags)
         self._said: set[Note] = set()
         self.dialect, self.steps = read_script(self._text, self._reading)
         # Without directives, only a file that says what it is counts as a script.
@@ -67,7 +67,7 @@ class ScriptJobs:
         self, connection: "Connection", variables: Mapping[str, str], index: int, earlier_ids: Sequence[str]
     ) -> dict[str, Any]:
         """The struct that submits one step. `variables` are set on top of all others."""
-        step, fields, folder = self.steps[index], self._fields[index], submission.current_folder()
+        step, fields, folder = self.steps[index], self._fields[index], caller.current_folder()
         environment = dict(self._reading.environment)
         environment |= at_submission(self.dialect, folder, os.uname().nodename, environment)
         environment |= step.variables | dict(variables)

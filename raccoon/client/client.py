@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from raccoon import instance
-from raccoon.client import listing, submission
+from raccoon.client import caller, listing, submission
 from raccoon.client.connection import RETRY_SECONDS, Connection
 from raccoon.model.errors import Fault, RaccoonError
 
@@ -48,7 +48,7 @@ class Client:
         self._connection.close()
 
     def submit(
-        self, argv: Sequence[submission.Word], *, environment: Mapping[str, str] | None = None, **fields: Any
+        self, argv: Sequence[caller.Word], *, environment: Mapping[str, str] | None = None, **fields: Any
     ) -> str:
         """Submit a job, and return its id once it is on disk.
 
