@@ -47,7 +47,7 @@ class Door:
             answer["folder"] = lease.folder
             # A job's connections are its own, but outside a job bpsh shares one with whatever else the user runs.
             if message["lease"] and (sshd := members.sshd_above(peer.pid)) and members.uid_of(sshd.pid) == peer.uid:
-                lease.connections = {*filter(members.is_alive, lease.connections), sshd.key}
+                lease.connections = {*filter(processes.is_alive, lease.connections), sshd.key}
         if is_first:
             self._keeper.save(lease)
         else:

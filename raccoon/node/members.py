@@ -34,11 +34,6 @@ class Login(NamedTuple):
         return f"{CONNECTION_VARIABLE}={self.connection}"
 
 
-def is_alive(key: Key) -> bool:
-    process = processes.inspect(key[0])
-    return process is not None and process.key == key and process.state != "Z"
-
-
 def _proc_text(path: str) -> str:
     try:
         with open(f"/proc/{path}", encoding="utf-8", errors="replace") as file:

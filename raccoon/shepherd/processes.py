@@ -74,6 +74,11 @@ def from_stat(line: bytes) -> Process | None:
     )
 
 
+def is_alive(key: tuple[int, int]) -> bool:
+    process = inspect(key[0])
+    return process is not None and process.key == key and process.state != "Z"
+
+
 def everyone() -> list[Process]:
     return [process for name in os.listdir("/proc") if name.isdigit() and (process := inspect(int(name)))]
 

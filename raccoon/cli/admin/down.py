@@ -104,7 +104,7 @@ def _stop(pid: int, ask: Connection | None) -> None:
 
 def _ends_within(process: processes.Process, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while (now := processes.inspect(process.pid)) and now.start_ticks == process.start_ticks and now.state != "Z":
+    while processes.is_alive(process.key):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.01)
