@@ -186,8 +186,9 @@ class Keeper:
                 carriers = members.living([*census.present([*lease.steps, *lease.connections]), *census.below(sshds)])
                 if not carriers and not members.living(sshds):
                     return
-                # A step gets a moment to pass on its program's last words, and sshd longer, to close its session.
-                if clock() - emptied_at >= _LAST_WORDS_SECONDS * was_warned:
+                # A step gets a moment to pass on its program's last words and its usage, and sshd longer, to log out.
+                has_more_to_say = was_warned or bool(members.living(census.present(lease.steps)))
+                if clock() - emptied_at >= _LAST_WORDS_SECONDS * has_more_to_say:
                     processes.send([p for p in carriers if members.uid_of(p.pid) == lease.terms.uid], signal.SIGKILL)
                 if clock() - emptied_at >= _LOGOUT_SECONDS:
                     processes.send([*carriers, *sshds], signal.SIGKILL)
