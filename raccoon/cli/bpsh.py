@@ -16,7 +16,7 @@ from raccoon.client.caller import exact
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation
 from raccoon.model.text import TYPOGRAPHIC_DASHES
-from raccoon.node.output import Layout
+from raccoon.remote.output import Layout
 
 _TAKES_VALUE = re.compile(r"-[aAnNLpsdt]*[bIOE]|--(?:stdin|stdout|stderr)")
 _OPTION = re.compile(rf"-(?!1\b).+|[{TYPOGRAPHIC_DASHES}].*")

@@ -11,14 +11,14 @@ import tty
 from collections.abc import Iterator
 from typing import Any
 
-from raccoon import sockets
 from raccoon.cli.command import say
 from raccoon.cli.raw_terminal import raw_terminal
 from raccoon.cli.waiting import exit_status
 from raccoon.client import listing, remote
 from raccoon.client.connection import Connection
-from raccoon.node.frames import read_chunk, write_all
+from raccoon.protocol.frames import read_chunk, write_all
 from raccoon.shepherd.records import TERMINAL
+from raccoon.system import sockets
 
 _ATTACH_PAUSE_SECONDS = 0.02
 _LINE_BYTES = 4000  # a terminal drops what passes 4,095 bytes in a line

@@ -17,7 +17,7 @@ from raccoon.cli.remote_command import exit_as, launch_here, run_on
 from raccoon.client.caller import exact
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation
-from raccoon.node.output import Layout
+from raccoon.remote.output import Layout
 
 
 def _rsh(job: Allocation, words: list[str]) -> int:

@@ -12,10 +12,10 @@ from raccoon.client.caller import current_folder, current_umask, exact, own_envi
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation, Place
 from raccoon.model.text import printable
-from raccoon.node.fanout import ABNORMAL, Fanout, Remote
-from raccoon.node.frames import Launch, write_all
-from raccoon.node.output import Layout
-from raccoon.rpc.ssh import MASTER_VARIABLE
+from raccoon.protocol.frames import Launch, write_all
+from raccoon.protocol.ssh import MASTER_VARIABLE
+from raccoon.remote.fanout import ABNORMAL, Fanout, Remote
+from raccoon.remote.output import Layout
 
 
 def launch_here(argv: Sequence[str]) -> Launch:

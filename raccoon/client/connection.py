@@ -9,13 +9,13 @@ import socket
 import time
 from typing import Any
 
-from raccoon import sockets
 from raccoon.client import remote
 from raccoon.client.exchange import Exchange
 from raccoon.instance import Instance
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.units import format_size
-from raccoon.rpc import codec
+from raccoon.protocol import codec
+from raccoon.system import sockets
 
 RETRY_SECONDS = 30.0
 # After `raccoon down` the daemon may be gone for good, so its users are told sooner.

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from raccoon.instance import Instance
 from raccoon.model.errors import Fault, RaccoonError
-from raccoon.rpc import node_socket, ssh
+from raccoon.protocol import node_socket, ssh
 
 _GREETING_SECONDS = 60
 
@@ -28,7 +28,7 @@ def connect(master: str, instance: Instance, timeout_seconds: float) -> socket.s
     import subprocess
     import tempfile
 
-    line = ssh.module_line(sys.executable, "raccoon.rpc.relay", str(instance.home), "master")
+    line = ssh.module_line(sys.executable, "raccoon.protocol.relay", str(instance.home), "master")
     ours, theirs = socket.socketpair()
     with theirs, tempfile.TemporaryFile() as errors:
         try:

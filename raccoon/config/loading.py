@@ -18,7 +18,7 @@ from raccoon.config.values import WORD_PATTERN, NameBudget
 from raccoon.instance import Instance
 from raccoon.model.errors import RaccoonError
 from raccoon.model.units import format_size
-from raccoon.rpc.node_socket import host_name
+from raccoon.protocol.node_socket import host_name
 
 MAX_FILE_BYTES = 1024 * 1024
 _PLAIN_CAUSES = {

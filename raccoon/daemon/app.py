@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 
-from raccoon import __version__, open_files
+from raccoon import __version__
 from raccoon.config.loading import load_settings
 from raccoon.daemon import accounting, api, arrays, history, mail, maui, monitor, reconcile, scheduling, web
 from raccoon.daemon.core import Core
@@ -14,8 +14,9 @@ from raccoon.daemon.nodes import feature as nodes
 from raccoon.daemon.nodes import resumption
 from raccoon.daemon.site import feature as site
 from raccoon.instance import Instance
-from raccoon.logs import start_logging
 from raccoon.model.errors import Fault, RaccoonError
+from raccoon.system import open_files
+from raccoon.system.logs import start_logging
 
 _STOP_SECONDS = 5
 log = logging.getLogger(__name__)

@@ -24,8 +24,8 @@ from raccoon.launch.spool import Spool
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.states import WAITING, State
-from raccoon.shepherd.records import sync_folder, write_durably
 from raccoon.store import database, outbox
+from raccoon.system.files import sync_folder, write_durably
 
 SKIPPED_IDS = 1_000_000
 SKIPPED_IDS_PER_SECOND = 10

@@ -11,7 +11,7 @@ from raccoon.config.saved import read_ports
 from raccoon.config.values import HostPort
 from raccoon.instance import Instance
 from raccoon.model.errors import RaccoonError
-from raccoon.shepherd.records import write_durably
+from raccoon.system.files import write_durably
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import ParamSpec, TypeVar
 
 from raccoon.model.errors import Fault, RaccoonError
-from raccoon.shepherd.processes import set_name
+from raccoon.system.processes import set_name
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import raccoon.shepherd
-from raccoon import open_files
 from raccoon.launch.spool import Attempt
 from raccoon.shepherd.records import Request
+from raccoon.system import open_files
 
 _PROGRAM = Path(raccoon.shepherd.__file__).with_name("__main__.py")
 _SEND_SECONDS = 5

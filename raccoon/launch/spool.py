@@ -15,10 +15,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from raccoon import sockets
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job
 from raccoon.shepherd import claim, records
+from raccoon.system import sockets
+from raccoon.system.files import private, write_durably
 
 _FORMAT_FILE = "format"
 _PASS_THROUGH = 0o711
@@ -56,7 +57,7 @@ class Attempt:
         """The spec file with its lock held, or None if a shepherd has it."""
         os.makedirs(self.folder, exist_ok=True)
         os.chmod(self.folder, _PASS_THROUGH)
-        with open(self.path(records.SPEC), "a+b", opener=records.private) as file:
+        with open(self.path(records.SPEC), "a+b", opener=private) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -111,7 +112,7 @@ class Spool:
                 raise RaccoonError(
                     f"{folder} holds files that are not Raccoon's; give the instance a folder of its own"
                 )
-            records.write_durably(str(marker), b"%d\n" % records.SPOOL_FORMAT)
+            write_durably(str(marker), b"%d\n" % records.SPOOL_FORMAT)
         folder.chmod(_PASS_THROUGH)
         _spread_subfolders(folder)
         found = marker.read_text("ascii", "replace").strip()

@@ -7,7 +7,7 @@ import time
 from raccoon.instance import Instance
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.node.members import CONNECTION_VARIABLE
-from raccoon.rpc import node_socket
+from raccoon.protocol import node_socket
 
 # Long enough for a restart of the node daemon, and well within sshd's LoginGraceTime.
 _PATIENCE_SECONDS = 30

@@ -12,14 +12,14 @@ from twisted.internet import reactor as installed_reactor
 from twisted.internet.error import CannotListenError
 from twisted.internet.protocol import Factory
 
-from raccoon import __version__, open_files, sockets
+from raccoon import __version__
 from raccoon.instance import Instance
-from raccoon.logs import start_logging
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.node.metrics_server import MetricsServer
 from raccoon.node.service import NodeService
-from raccoon.rpc import node_socket
-from raccoon.shepherd import processes
+from raccoon.protocol import node_socket
+from raccoon.system import open_files, processes, sockets
+from raccoon.system.logs import start_logging
 
 reactor: Any = installed_reactor
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from twisted.internet.protocol import Factory
 from twisted.protocols.basic import LineReceiver
 from twisted.protocols.policies import TimeoutMixin
 
-from raccoon import sockets
 from raccoon.model.errors import RaccoonError
 from raccoon.node.door import is_operator
-from raccoon.rpc import node_socket
-from raccoon.rpc.node_socket import Message
+from raccoon.protocol import node_socket
+from raccoon.protocol.node_socket import Message
+from raccoon.system import sockets
 
 MAX_QUESTION_BYTES = 4096
 MAX_ORDER_BYTES = 256 * 1024 * 1024

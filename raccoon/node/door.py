@@ -10,9 +10,9 @@ from raccoon.model.errors import Fault, RaccoonError
 from raccoon.node import members
 from raccoon.node.keeper import Keeper
 from raccoon.node.lease import Lease
-from raccoon.rpc.node_socket import Message
-from raccoon.shepherd import processes
-from raccoon.sockets import Peer
+from raccoon.protocol.node_socket import Message
+from raccoon.system import processes
+from raccoon.system.sockets import Peer
 
 MAX_STEPS_PER_LEASE = 10_000
 

@@ -22,7 +22,7 @@ from raccoon.node import cores, members
 from raccoon.node.hooks import HookRunner
 from raccoon.node.lease import RECORD_SUFFIX, Lease, clock
 from raccoon.node.members import Census, Login
-from raccoon.shepherd import processes
+from raccoon.system import processes
 
 LOGINS_BEFORE_PRUNING = 8
 _LAST_WORDS_SECONDS = 0.1

@@ -14,9 +14,9 @@ from raccoon.model.text import to_bytes
 from raccoon.model.units import format_duration, format_size
 from raccoon.node import members
 from raccoon.node.members import Census, Key, Login, Members
-from raccoon.shepherd import processes
-from raccoon.shepherd.processes import Process
-from raccoon.shepherd.records import private
+from raccoon.system import processes
+from raccoon.system.files import private
+from raccoon.system.processes import Process
 
 RECORD_SUFFIX = ".json"
 _SAVED = (

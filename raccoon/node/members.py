@@ -7,9 +7,9 @@ import signal
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from raccoon.shepherd import processes
-from raccoon.shepherd.processes import Process
 from raccoon.shepherd.records import TAG_VARIABLE
+from raccoon.system import processes
+from raccoon.system.processes import Process, name_of
 
 Key = tuple[int, int]  # a pid and its start time
 LOWEST_PRIORITY = 19
@@ -40,10 +40,6 @@ def _proc_text(path: str) -> str:
             return file.read()
     except OSError:
         return ""
-
-
-def name_of(pid: int) -> str:
-    return _proc_text(f"{pid}/comm").strip()
 
 
 def _status_number(pid: int, field: str) -> int | None:

@@ -16,7 +16,7 @@ from raccoon.model.units import format_duration, format_size
 from raccoon.node import members
 from raccoon.node.lease import Lease, clock
 from raccoon.policy.hours import opens_at
-from raccoon.shepherd.processes import proportional_bytes
+from raccoon.system.processes import proportional_bytes
 
 _INPUT_DEVICES = "/dev/input/event*"
 # That of the kernel's one-minute load average.

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from raccoon import __version__
-from raccoon.rpc import node_socket
+from raccoon.protocol import node_socket
 
 KNOWN_HOSTS = "/etc/ssh/ssh_known_hosts"
 _EQUIVALENT_HOSTS = ("/etc/ssh/shosts.equiv", "/etc/hosts.equiv")

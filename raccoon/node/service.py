@@ -11,7 +11,7 @@ from twisted.internet.defer import Deferred
 from twisted.internet.error import ReactorNotRunning
 from twisted.internet.task import LoopingCall
 
-from raccoon import __version__, sockets
+from raccoon import __version__
 from raccoon.instance import Instance
 from raccoon.model.lease import Phase, Report, Terms
 from raccoon.model.node_policy import Availability, NodePolicy
@@ -22,9 +22,10 @@ from raccoon.node.keeper import Keeper
 from raccoon.node.lease import Lease, clock, replace_file
 from raccoon.node.members import Login
 from raccoon.node.owner import OwnerWatch
-from raccoon.rpc import node_socket
-from raccoon.rpc.node_socket import Message
+from raccoon.protocol import node_socket
+from raccoon.protocol.node_socket import Message
 from raccoon.shepherd import records
+from raccoon.system import sockets
 
 _TICK_SECONDS = 1.0
 # With no limit to enforce, processes are sampled only for their peak memory.

@@ -8,6 +8,7 @@ import time
 
 from raccoon.shepherd import claim, records
 from raccoon.shepherd.supervisor import Supervisor
+from raccoon.system.files import private, write_durably
 
 _RETRY_SECONDS = 1
 # Beside a longer job, a fork costs nothing.
@@ -37,7 +38,7 @@ def _write_users_files(folder: str, spec: records.Spec) -> None:
     for name, text in spec.files.items():
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{folder}/{name}")
-        with open(f"{folder}/{name}", "wb", opener=records.private) as file:
+        with open(f"{folder}/{name}", "wb", opener=private) as file:
             file.write(text.encode("utf-8", "surrogateescape"))
             os.fchmod(file.fileno(), 0o500)
             os.fchown(file.fileno(), spec.uid, -1)
@@ -47,7 +48,7 @@ def _record(folder: str, result: records.Exit) -> None:
     """On a full disk, keep the result until there is room for it."""
     while os.path.isdir(folder):
         try:
-            records.write_durably(f"{folder}/{records.EXIT}", records.encode(result))
+            write_durably(f"{folder}/{records.EXIT}", records.encode(result))
         except OSError:
             time.sleep(_RETRY_SECONDS)
         else:

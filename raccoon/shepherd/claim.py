@@ -7,8 +7,9 @@ import os
 import signal
 import time
 
-from raccoon.shepherd import processes
-from raccoon.shepherd.records import CLAIMED, TAG_VARIABLE, Exit, private, sync_folder
+from raccoon.shepherd.records import CLAIMED, TAG_VARIABLE, Exit
+from raccoon.system import processes
+from raccoon.system.files import private, sync_folder
 
 _SWEEP_PAUSE_SECONDS = 0.02
 

@@ -15,8 +15,9 @@ import socket
 import sys
 import traceback
 
-from raccoon.shepherd import attempt, child, processes
+from raccoon.shepherd import attempt, child
 from raccoon.shepherd.records import Request
+from raccoon.system import processes
 
 _IDLE_SECONDS = 1
 

@@ -3,7 +3,7 @@
 import resource
 
 from raccoon.model.units import format_duration, format_size
-from raccoon.shepherd import processes
+from raccoon.system import processes
 
 SAMPLE_SECONDS = 1.0
 

@@ -13,10 +13,11 @@ import socket
 import time
 
 from raccoon.model.units import format_duration
-from raccoon.shepherd import child, processes
+from raccoon.shepherd import child
 from raccoon.shepherd.limits import SAMPLE_SECONDS, Meter
 from raccoon.shepherd.records import Exit, Spec
 from raccoon.shepherd.terminal import Terminal
+from raccoon.system import processes
 
 ATTACH_SECONDS = 30
 _KILL_REPEAT_SECONDS = 0.1

@@ -10,8 +10,8 @@ import selectors
 import socket
 from collections.abc import Callable
 
-from raccoon import sockets
 from raccoon.shepherd.records import TERMINAL
+from raccoon.system import sockets
 
 
 class Terminal:

@@ -12,8 +12,8 @@ import time
 
 import pytest
 
-from raccoon import sockets
-from raccoon.rpc import node_socket
+from raccoon.protocol import node_socket
+from raccoon.system import sockets
 from tests.harness import process_state, until
 
 SETTINGS = "nodes: [{names: 'n[0-1]', transport: local, cpus: 1}]\n"
@@ -255,6 +255,7 @@ def test_other_users_get_no_node_without_a_job_and_give_no_orders(sandbox):
     assert "no job of yours" in site.run(*ben, "bpsh", "0", "true", status=1).stderr
     assert site.run(*ben, "bpsh", "1", "id", "-un").stdout == "ben\n"
     assert site.run(*sandbox.as_user("ops"), "bpsh", "0", "id", "-un").stdout == "ops\n"
-    ask = "import sys; from raccoon.rpc.node_socket import ask; print(ask(sys.argv[1], {'op': sys.argv[2], 'uid': 1}))"
+    ask = "import sys; from raccoon.protocol.node_socket import ask\n"
+    ask += "print(ask(sys.argv[1], {'op': sys.argv[2], 'uid': 1}))"
     for order, refusal in (("release", "only the master"), ("admit", "only root"), ("x" * 5000, "over the limit")):
         assert refusal in site.run(*ben, "python", "-c", ask, site.home / "node", order).stdout

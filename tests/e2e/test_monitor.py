@@ -5,10 +5,10 @@ import socket
 
 import pytest
 
-from raccoon import sockets
 from raccoon.daemon.monitor import ganglia_server
 from raccoon.metrics.replies import read_reply
 from raccoon.node import metrics_server
+from raccoon.system import sockets
 from tests.harness import until
 from tests.supermon import (
     POSITIONAL_DESCRIPTION,

@@ -5,8 +5,8 @@ import xmlrpc.client
 
 import pytest
 
-from raccoon import sockets
 from raccoon.model.errors import Fault
+from raccoon.system import sockets
 from tests.harness import until
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from raccoon.model.errors import RaccoonError
 from raccoon.model.text import from_bytes, printable
 from raccoon.model.units import MAX_DURATION_SECONDS, format_duration, format_size, parse_duration, parse_size
-from raccoon.rpc import codec
+from raccoon.protocol import codec
 
 
 @pytest.mark.parametrize(

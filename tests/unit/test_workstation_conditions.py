@@ -13,7 +13,7 @@ from raccoon.model.node_policy import Availability, Window
 from raccoon.node import members
 from raccoon.node.owner import LoadAverage
 from raccoon.policy.hours import closed_spans, opens_at, parse_window
-from raccoon.shepherd import processes
+from raccoon.system import processes
 from tests.harness import until
 
 ZONE = "America/New_York"

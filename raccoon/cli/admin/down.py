@@ -15,7 +15,7 @@ from raccoon.client.connection import Connection
 from raccoon.instance import Instance
 from raccoon.model.errors import RaccoonError
 from raccoon.model.text import counted
-from raccoon.shepherd import processes
+from raccoon.system import processes
 
 _STOP_SECONDS = 20
 _QUIET_SECONDS = 3

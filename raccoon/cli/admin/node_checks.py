@@ -25,7 +25,7 @@ from raccoon.instance import Instance
 from raccoon.model.text import counted
 from raccoon.node import probe
 from raccoon.node_names import fold
-from raccoon.rpc import ssh
+from raccoon.protocol import ssh
 
 Finding = tuple[str, str]  # "ok", "warning" or "error", and a sentence
 

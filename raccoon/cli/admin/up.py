@@ -13,7 +13,7 @@ from raccoon.client.connection import Connection
 from raccoon.instance import Instance
 from raccoon.model.errors import RaccoonError
 from raccoon.model.text import counted
-from raccoon.shepherd.records import write_durably
+from raccoon.system.files import write_durably
 
 MAX_LOCAL_NODES = 1024
 MAX_LOCAL_CPUS = 4096

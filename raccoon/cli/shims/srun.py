@@ -12,7 +12,7 @@ from raccoon.cli.command import Parser, positive, run, say, typed
 from raccoon.cli.remote_command import exit_as, launch_here, run_on
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Place
-from raccoon.node.output import Layout
+from raccoon.remote.output import Layout
 from raccoon.scripts.slurm import parse_hosts
 
 _IGNORED_WITH_VALUE = (

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import pydantic
 
 from raccoon.accounting.records import file_name, for_each_task
-from raccoon.shepherd.records import sync_folder, write_durably
 from raccoon.store import accounting
+from raccoon.system.files import sync_folder, write_durably
 
 
 class Position(NamedTuple):

@@ -13,8 +13,8 @@ from concurrent.futures import Future
 from raccoon.daemon.core import Core
 from raccoon.daemon.methods import Caller
 from raccoon.model.errors import Fault, RaccoonError
-from raccoon.rpc import codec
-from raccoon.sockets import Peer
+from raccoon.protocol import codec
+from raccoon.system.sockets import Peer
 
 log = logging.getLogger(__name__)
 

@@ -17,13 +17,13 @@ from twisted.internet.protocol import ServerFactory, connectionDone
 from twisted.python.failure import Failure
 from twisted.web import http
 
-from raccoon import sockets
 from raccoon.daemon.api.dispatch import Dispatcher
 from raccoon.daemon.core import Core
 from raccoon.daemon.health import Health
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.units import format_size
-from raccoon.rpc import codec
+from raccoon.protocol import codec
+from raccoon.system import sockets
 
 MAX_CONNECTIONS_PER_USER = 1024
 MAX_PENDING_BYTES_PER_USER = 4 * codec.MAX_CALL_BYTES

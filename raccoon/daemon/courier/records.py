@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from raccoon.model.text import printable
-from raccoon.shepherd.records import sync_folder
 from raccoon.store.outbox import Letter
+from raccoon.system.files import sync_folder
 
 
 class Order(NamedTuple):

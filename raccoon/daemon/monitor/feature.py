@@ -19,7 +19,7 @@ from raccoon.daemon.worker import Timer
 from raccoon.metrics import ganglia
 from raccoon.metrics.host import Host
 from raccoon.model.node import NodeFacts
-from raccoon.rpc import node_socket
+from raccoon.protocol import node_socket
 from raccoon.store import monitored_hosts
 from raccoon.turns import in_turns
 

@@ -8,7 +8,7 @@ from raccoon.daemon.nodes import job_files
 from raccoon.launch.spool import Attempt
 from raccoon.model.job import NO_TASK, Job
 from raccoon.model.lease import AGENT_FILE
-from raccoon.rpc.ssh import MASTER_VARIABLE
+from raccoon.protocol.ssh import MASTER_VARIABLE
 from raccoon.scripts.variables import with_foreign_variables
 from raccoon.shepherd.records import TAG_VARIABLE
 

@@ -12,13 +12,13 @@ import sys
 import time
 from collections.abc import Callable
 
-from raccoon import sockets
 from raccoon.daemon.core import Core
 from raccoon.daemon.nodes.pipes import Pipe
 from raccoon.daemon.worker import Timer
 from raccoon.model.units import format_duration
-from raccoon.rpc import node_socket, ssh
-from raccoon.rpc.node_socket import Message
+from raccoon.protocol import node_socket, ssh
+from raccoon.protocol.node_socket import Message
+from raccoon.system import sockets
 
 BEATS_PER_TIMEOUT = 5
 _CONNECT_SECONDS = 60
@@ -132,7 +132,7 @@ class Link(abc.ABC):
 class SshLink(Link):
     def _open(self, pipe: Pipe) -> None:
         python = self._core.settings.node_python or sys.executable
-        line = ssh.module_line(python, "raccoon.rpc.relay", str(self._core.instance.home), "node")
+        line = ssh.module_line(python, "raccoon.protocol.relay", str(self._core.instance.home), "node")
         pipe.run(ssh.command(self.name, line, _ALIVE_OPTIONS))
 
 

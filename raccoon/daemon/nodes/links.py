@@ -10,7 +10,7 @@ from raccoon.daemon.worker import Timer
 from raccoon.model.lease import Report
 from raccoon.model.node import NodeFacts
 from raccoon.model.text import printable
-from raccoon.rpc.node_socket import Message
+from raccoon.protocol.node_socket import Message
 
 _LOCAL = "the local nodes"
 

@@ -12,8 +12,8 @@ from twisted.internet.protocol import ProcessProtocol, Protocol
 
 from raccoon.daemon.adoption import adopt
 from raccoon.daemon.core import Core
-from raccoon.rpc import node_socket, ssh
-from raccoon.rpc.node_socket import Message
+from raccoon.protocol import node_socket, ssh
+from raccoon.protocol.node_socket import Message
 
 _MOST_LINE_BYTES = 16 * 1024 * 1024
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from raccoon.node.frames import write_all
+from raccoon.protocol.frames import write_all
 
 _DIVIDER = b"-" * 72
 

@@ -57,6 +57,10 @@ def _read(pid: int, name: str) -> bytes:
         return b""
 
 
+def name_of(pid: int) -> str:
+    return _read(pid, "comm").decode(errors="replace").strip()
+
+
 def inspect(pid: int) -> Process | None:
     return from_stat(_read(pid, "stat"))
 

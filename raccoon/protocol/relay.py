@@ -1,6 +1,6 @@
 """Joins standard input and output to a daemon's socket. Run over SSH, it calls the daemon as the user who logged in.
 
-python -m raccoon.rpc.relay HOME master|node
+python -m raccoon.protocol.relay HOME master|node
 """
 
 import contextlib
@@ -9,8 +9,9 @@ import socket
 import sys
 import threading
 
-from raccoon import instance, sockets
-from raccoon.rpc import node_socket, ssh
+from raccoon import instance
+from raccoon.protocol import node_socket, ssh
+from raccoon.system import sockets
 
 _CHUNK_BYTES = 65536
 

@@ -12,12 +12,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from raccoon import open_files
 from raccoon.model.lease import Allocation, Place
-from raccoon.node import frames, output, transport
-from raccoon.node.frames import Kind, Launch
-from raccoon.node.members import name_of
-from raccoon.rpc import ssh
+from raccoon.protocol import frames, ssh
+from raccoon.protocol.frames import Kind, Launch
+from raccoon.remote import output, transport
+from raccoon.system import open_files
+from raccoon.system.processes import name_of
 
 ABNORMAL = 255
 _START_SECONDS = 1.0

@@ -4,7 +4,7 @@ import json
 import socket
 from typing import Any
 
-from raccoon import sockets
+from raccoon.system import sockets
 
 CONTROL = "control.sock"
 LOCK = "lock"

@@ -17,11 +17,12 @@ import zlib
 from collections.abc import Sequence
 from typing import IO
 
-from raccoon import open_files
 from raccoon.model.errors import RaccoonError
 from raccoon.model.lease import Allocation, Place
-from raccoon.rpc import ssh
-from raccoon.shepherd.records import TAG_VARIABLE, private
+from raccoon.protocol import ssh
+from raccoon.shepherd.records import TAG_VARIABLE
+from raccoon.system import open_files
+from raccoon.system.files import private
 
 _KEEP_SECONDS_IN_JOB = 900
 _KEEP_SECONDS_OUTSIDE = 60
@@ -48,7 +49,7 @@ class Channel:
             self.is_shared = not os.path.exists(path)
             options = ["ControlMaster=auto", "ControlPersist=no", f"ControlPath={path}"]
         # ssh may send the job's tag along, and with it the step's session would be ended as soon as the program is.
-        line = ssh.module_line(allocation.python, "raccoon.node.step", allocation.home, unset=[TAG_VARIABLE])
+        line = ssh.module_line(allocation.python, "raccoon.remote.step", allocation.home, unset=[TAG_VARIABLE])
         self._errors = _unnamed_file()
         argv = ssh.command(place.name, _in_own_group(line), [*options, *_ALIVE_OPTIONS])
         return _spawn(argv, [theirs.fileno(), theirs.fileno(), self._errors.fileno()], signal.valid_signals())
@@ -103,7 +104,7 @@ def _spawn(argv: list[str], streams: list[int], blocked: set[int] | set[signal.S
 
 
 def _fork_step(home: str, theirs: socket.socket) -> int:
-    from raccoon.node.step import Step  # slow to import, and of no use for a node that ssh reaches
+    from raccoon.remote.step import Step  # slow to import, and of no use for a node that ssh reaches
 
     if pid := os.fork():
         return pid

@@ -1,7 +1,7 @@
 """The far end of bpsh: joins the job's lease on this node, runs one program as the user, and relays for it.
 
 It is a subreaper, and stays until its last descendant has gone, so that the node daemon can find them all. A real
-node's is started by sshd, as `python -m raccoon.node.step HOME`. A local node's is a fork of bpsh.
+node's is started by sshd, as `python -m raccoon.remote.step HOME`. A local node's is a fork of bpsh.
 """
 
 import contextlib
@@ -19,12 +19,12 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from raccoon.model.errors import RaccoonError
-from raccoon.node import frames, program
-from raccoon.node.frames import Kind, Launch
-from raccoon.rpc import node_socket, ssh
-from raccoon.rpc.node_socket import Message
-from raccoon.shepherd import processes
+from raccoon.protocol import frames, node_socket, ssh
+from raccoon.protocol.frames import Kind, Launch
+from raccoon.protocol.node_socket import Message
+from raccoon.remote import program
 from raccoon.shepherd.records import TAG_VARIABLE
+from raccoon.system import processes
 
 # How long a restart of the node daemon may take.
 _PATIENCE_SECONDS = 60

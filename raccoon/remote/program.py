@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple, NoReturn
 
 from raccoon.model.text import printable, to_bytes
-from raccoon.node.frames import Kind, Launch
+from raccoon.protocol.frames import Kind, Launch
 from raccoon.shepherd.child import execute
 
 # As a shell has them.

@@ -1,1 +1,0 @@
-"""What both ends of the XML-RPC socket agree on."""
