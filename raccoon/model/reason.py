@@ -1,0 +1,59 @@
+"""Why a job is as it is: a stable code for programs, and a sentence for people."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Code(StrEnum):
+    """A job's `reason_code`. The words are public: add to them, never rename one."""
+
+    NONE = ""
+    OTHER = "other"  # stored before reasons had codes, or sent by a later release
+
+    # What a user, an administrator or the scheduler decided.
+    HELD = "held"
+    CANCELLED = "cancelled"
+    REJECTED = "rejected"
+    REQUEUED = "requeued"
+    SUSPENDED = "suspended"
+    PREEMPTED = "preempted"
+    DEPENDENCY_FAILED = "dependency_failed"
+    RESTORED = "restored"
+
+    # Why a job has not begun.
+    START_REFUSED = "start_refused"
+    START_FAILED = "start_failed"
+    OPENING_FILES = "opening_files"
+    PROCESS_SHORTAGE = "process_shortage"
+
+    # How its program ended.
+    EXIT_STATUS = "exit_status"
+    SIGNAL = "signal"
+    TIME_LIMIT = "time_limit"
+    MEMORY_LIMIT = "memory_limit"
+    CPU_LIMIT = "cpu_limit"
+    TERMINAL_CLOSED = "terminal_closed"
+
+    # What happened on one of its hosts.
+    NODE_OWNER = "node_owner"
+    RENICED = "reniced"
+    NODE_DOWN = "node_down"
+    NODE_RESTARTED = "node_restarted"
+    LEASE_EXPIRED = "lease_expired"
+    SHEPHERD_LOST = "shepherd_lost"
+    DAMAGED_FILE = "damaged_file"
+    INTERNAL_ERROR = "internal_error"
+
+
+class Reason(NamedTuple):
+    """Code decides by `code`. Nothing reads `text` back."""
+
+    code: Code
+    text: str
+    by: str = ""  # who cancelled or rejected the job
+
+    def __bool__(self) -> bool:
+        return self.code is not Code.NONE
+
+
+NO_REASON = Reason(Code.NONE, "")
