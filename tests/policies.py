@@ -8,6 +8,7 @@ from raccoon.config.policy import PolicyKeys
 from raccoon.model import transitions
 from raccoon.model.job import NO_TASK, Job, Owner, Share
 from raccoon.model.node import Node
+from raccoon.model.reason import NO_REASON
 from raccoon.model.request import JobRequest
 from raccoon.model.rules import StartRules
 from raccoon.model.states import State
@@ -55,7 +56,7 @@ class Centre:
         return job
 
     def end(self, job, at):
-        self.policy.observe(transitions.end(job, State.COMPLETED, "", EPOCH + at), EPOCH + at)
+        self.policy.observe(transitions.end(job, State.COMPLETED, NO_REASON, EPOCH + at), EPOCH + at)
         self.policy.review(EPOCH + at)
 
     def use(self, user, hours, at=0, **fields):

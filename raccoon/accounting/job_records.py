@@ -1,6 +1,5 @@
 """Which records a change of one of Raccoon's jobs gives, and what they say."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
@@ -10,7 +9,6 @@ from raccoon.model.job import Job
 from raccoon.model.states import FINAL, WAITING, State
 
 STATE_KEY = "raccoon_state"
-_REQUESTOR = re.compile(r"(?:cancelled by|rejected by|cancelled through) ([^ :]+)")
 _NO_STATUS = -1
 _KILLED = 256
 
@@ -33,10 +31,10 @@ def records_of(
     if before.state is State.STARTING and after.state is not State.STARTING:
         yield "S", format_fields(_start_fields(after, server, events(after)))
     if _is_cut_short(before, after):
-        if requestor := _REQUESTOR.match(after.reason):
-            yield "D", format_fields({"requestor": f"{requestor[1]}@{server}"})
+        if after.reason.by:
+            yield "D", format_fields({"requestor": f"{after.reason.by}@{server}"})
         else:
-            yield "A", format_fields({"reason": after.reason})
+            yield "A", format_fields({"reason": after.reason.text})
     if before.state is State.CLEANUP and after.state is not State.CLEANUP:
         # A job that waits again has forgotten its run, all but the use, which is complete only now.
         run = before._replace(usage=after.usage)

@@ -113,6 +113,10 @@ class NodeKeys(Section):
     """The name by which nodes reach the master over SSH. Left out: its host name."""
     max_hosted_jobs: PositiveInt | None = None
     """The most jobs whose program runs on the master at once. Left out: 256, or no cap if every node is local."""
+    on_node: bool = False
+    """Run every job's program on its first node, as `--on-node` does. A queue's own `on_node` wins."""
+    scratch: FullPath = "/tmp"
+    """Where each job's own directory, named in `RACCOON_SCRATCH`, is made on each of its nodes."""
     hooks: Hooks = Hooks()
     """Programs that run on the nodes."""
     wrapper: str | None = None

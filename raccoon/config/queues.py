@@ -46,8 +46,8 @@ class Queue(Caps):
     """Caps on each user in this queue. The same keys directly under the queue cap all its jobs together."""
     wrapper: str | None = None
     """Takes the place of the site's `wrapper`."""
-    on_node: bool = False
-    """Run every job's program on its first node, as `--on-node` does."""
+    on_node: bool | None = None
+    """Takes the place of the site's `on_node`."""
     environment: Variables = Field(default_factory=dict)
     """Variables that a job gets unless its submitter set them."""
 

@@ -10,6 +10,7 @@ from raccoon.config.scheduling import SchedulingKeys
 from raccoon.config.values import Seconds, Word
 from raccoon.config.web import Web
 from raccoon.config.wiki import Wiki
+from raccoon.model.request import JobRequest
 
 
 class Settings(MonitorKeys, PolicyKeys, SchedulingKeys, NodeKeys):
@@ -21,6 +22,8 @@ class Settings(MonitorKeys, PolicyKeys, SchedulingKeys, NodeKeys):
     """Whether root may submit. Left out: not on the system's instance, but on any other."""
     kill_grace: Seconds = 10
     """Time between TERM and KILL when a job is cancelled or reaches a limit."""
+    kill_timeout: Seconds = Field(default=120, gt=0)
+    """After KILL, how long a job's processes may take to go before their node is drained."""
     keep_history: Seconds = Field(default=400 * 86400, gt=0)
     """How long finished jobs stay in the database."""
     max_jobs_per_user: PositiveInt = 250_000
@@ -33,3 +36,9 @@ class Settings(MonitorKeys, PolicyKeys, SchedulingKeys, NodeKeys):
 
     def wrapper_for(self, queue: str) -> str | None:
         return (self.queues[queue].wrapper if queue in self.queues else None) or self.wrapper
+
+    def runs_on_node(self, request: JobRequest) -> bool:
+        """Whether the job's program runs on its first node, and not on the master."""
+        queue = self.queues.get(request.queue)
+        by_default = self.on_node if queue is None or queue.on_node is None else queue.on_node
+        return request.on_node or by_default

@@ -23,6 +23,7 @@ from raccoon.instance import Instance
 from raccoon.launch.spool import Spool
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
+from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import WAITING, State
 from raccoon.store import database, outbox
 from raccoon.system.files import sync_folder, write_durably
@@ -159,13 +160,19 @@ def _set_jobs_aside(ledger: Ledger, spool: Spool) -> tuple[int, int]:
     with ledger.change() as change:
         outbox.remove_older(change.db, float("inf"))
         for job in queued:
-            change.put(transitions.hold(job, "system", "restored from a backup, and may have run since it was made"))
+            change.put(
+                transitions.hold(
+                    job, "system", Reason(Code.RESTORED, "restored from a backup, and may have run since it was made")
+                )
+            )
         for job in vanished:
             if job.state is State.CLEANUP and job.outcome not in WAITING:
                 continue
             lost += 1
-            job = job._replace(outcome=State.LOST, reason="restored from a backup that was made before its end")
-            change.put(job if job.state is State.CLEANUP else transitions.end(job, None, "", change.now))
+            job = job._replace(
+                outcome=State.LOST, reason=Reason(Code.RESTORED, "restored from a backup that was made before its end")
+            )
+            change.put(job if job.state is State.CLEANUP else transitions.end(job, None, NO_REASON, change.now))
     return len(queued), lost
 
 

@@ -13,6 +13,7 @@ from raccoon.daemon.ledger import Update
 from raccoon.model import transitions
 from raccoon.model.errors import RaccoonError
 from raccoon.model.job import NO_TASK, Job, Owner, format_id, parse_id
+from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.request import Dependency, JobRequest
 from raccoon.model.states import FINAL, WAITING, State
 from raccoon.store import jobs as stored_jobs
@@ -180,13 +181,13 @@ class Dependencies:
 
     def _judge(self) -> None:
         due, self._due = self._due, {}
-        verdicts: dict[_Waiter, str] = {}
+        verdicts: dict[_Waiter, Reason] = {}
         for waiter in sorted(due.keys() & self._ids.keys(), key=lambda waiter: waiter.number):
             try:
                 if self._all_met(waiter, due[waiter]):
-                    verdicts[waiter] = ""
+                    verdicts[waiter] = NO_REASON
             except _NeverMet as cause:
-                verdicts[waiter] = f"its dependency can no longer be met: {cause}"
+                verdicts[waiter] = Reason(Code.DEPENDENCY_FAILED, f"its dependency can no longer be met: {cause}")
         if not verdicts:
             return
         try:

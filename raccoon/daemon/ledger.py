@@ -1,7 +1,7 @@
 """The live jobs, and the only way to change them. Belongs to the wiki thread.
 
     with ledger.change() as change:
-        change.put(transitions.hold(job, "user", "held by its owner"))
+        change.put(transitions.hold(job, "user", Reason(Code.HELD, "held by its owner")))
 
 Memory changes only after the commit, so a refused write leaves everything as it was.
 """
@@ -70,7 +70,7 @@ class Change:
                 self._request_ids[key] = stored_jobs.add_request(self.db, job)
             stored_jobs.set_request(self.db, job, self._request_ids[key])
         if event:
-            entry = stored_jobs.Event(self.now, event, job.reason if detail is None else detail)
+            entry = stored_jobs.Event(self.now, event, job.reason.text if detail is None else detail)
             stored_jobs.add_event(self.db, job, entry)
         self._latest[job.id] = job
         self.updates.append(Update(before, job, event))

@@ -23,6 +23,7 @@ from raccoon.launch.spool import Attempt, write_spec
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job, Usage
+from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import ACTIVE, State
 from raccoon.shepherd.records import Exit, Orders
 
@@ -127,7 +128,7 @@ class Reconciler:
                 # Its folder was removed under it. It has run, so it must not run again.
                 attempt.mark_claimed(job_tag(job, attempt))
             elif job.outcome is not None:
-                self._ledger.put(transitions.end(job, None, "", time.time(), usage=Usage()))
+                self._ledger.put(transitions.end(job, None, NO_REASON, time.time(), usage=Usage()))
                 return
             elif self._leases.prepare(job):
                 write_spec(lock, build_spec(self._core, job, attempt))
@@ -176,6 +177,14 @@ def _begin(started_at: float, change: Change, job: Job) -> None:
         change.put(transitions.retime(job, started_at), "clock set")
 
 
+def _reason(result: Exit) -> Reason:
+    if not result.reason:
+        return NO_REASON
+    codes = {"timeout": Code.TIME_LIMIT, "lost": Code.SHEPHERD_LOST, "cancelled": Code.TERMINAL_CLOSED}
+    failure = Code.START_FAILED if result.started_at is None else Code.SIGNAL if result.signal else Code.EXIT_STATUS
+    return Reason(codes.get(result.outcome or "", failure), result.reason)
+
+
 def _end(result: Exit, change: Change, job: Job) -> None:
     if job.state is State.CLEANUP:
         return
@@ -186,7 +195,7 @@ def _end(result: Exit, change: Change, job: Job) -> None:
         usage = Usage(result.cpu_seconds, result.peak_memory_bytes, result.wall_seconds)
     outcome = None if result.outcome is None else State(result.outcome)
     job = change.current(job)
-    change.put(transitions.end(job, outcome, result.reason, result.ended_at, result.exit_code, result.signal, usage))
+    change.put(transitions.end(job, outcome, _reason(result), result.ended_at, result.exit_code, result.signal, usage))
 
 
 def _finish(on_nodes: Usage, change: Change, job: Job) -> None:

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from raccoon.model.errors import RaccoonError
 from raccoon.model.node import Node
+from raccoon.model.reason import NO_REASON, Reason
 from raccoon.model.request import JobRequest
 from raccoon.model.states import State
 
 NO_TASK = -1
+MASTER_HOST = "(master)"  # as a batch host; no node can have this name
 _ID = re.compile(r"([0-9]{1,18})(?:_([0-9]{1,10}))?")
 
 
@@ -44,7 +46,7 @@ class Job(NamedTuple):
     request: JobRequest
     submitted_at: float
     state: State = State.QUEUED
-    reason: str = ""
+    reason: Reason = NO_REASON
     hold: str = ""  # who holds it: "user", "admin" or "system"
     awaits_dependencies: bool = False
     attempt: int = 0  # how often it has been started
@@ -58,6 +60,8 @@ class Job(NamedTuple):
     exit_code: int | None = None
     signal: int | None = None
     usage: Usage = Usage()
+    batch_host: str = ""  # the host that has been told to run the program
+    false_starts: int = 0  # how many of its attempts never began
 
     @property
     def task_nodes(self) -> list[str]:

@@ -50,7 +50,7 @@ class Reason(NamedTuple):
 
     code: Code
     text: str
-    by: str = ""  # who cancelled or rejected the job
+    by: str = ""  # who held, cancelled or rejected the job
 
     def __bool__(self) -> bool:
         return self.code is not Code.NONE

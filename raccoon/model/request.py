@@ -88,3 +88,6 @@ class Payload(NamedTuple):
     environment: dict[str, str]
     umask: int = 0o022
     script: bytes | None = None
+    # The submitter's soft resource limits, as in {"stack": 8388608}; -1 is unlimited.
+    limits: dict[str, int] = {}  # noqa: RUF012 (nothing changes it)
+    own_variables: tuple[str, ...] = ()  # names of the variables that the user set for this job

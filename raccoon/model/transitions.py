@@ -5,6 +5,7 @@ Each either returns a job whose move is in `states.MOVES`, or refuses. Repeating
 
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job, Share, Usage
+from raccoon.model.reason import NO_REASON, Reason
 from raccoon.model.states import ACTIVE, FINAL, WAITING, State
 
 # A job that takes its node or its shepherd down with it must not go round for ever.
@@ -21,7 +22,7 @@ def _require_not_stopping(job: Job, verb: str) -> None:
         raise RaccoonError(f"cannot {verb} job {job.id}: it is being stopped", Fault.WRONG_STATE)
 
 
-def hold(job: Job, holder: str, reason: str) -> Job:
+def hold(job: Job, holder: str, reason: Reason) -> Job:
     _require(job, WAITING, "hold")
     if job.hold == "admin" and holder != "admin":
         return job
@@ -30,7 +31,7 @@ def hold(job: Job, holder: str, reason: str) -> Job:
 
 def release(job: Job) -> Job:
     _require(job, WAITING, "release")
-    return job._replace(state=State.QUEUED, hold="", reason="") if job.state is State.HELD else job
+    return job._replace(state=State.QUEUED, hold="", reason=NO_REASON) if job.state is State.HELD else job
 
 
 def start(job: Job, shares: tuple[Share, ...], now: float) -> Job:
@@ -40,7 +41,7 @@ def start(job: Job, shares: tuple[Share, ...], now: float) -> Job:
     if job.request.begin_at > now:
         raise RaccoonError(f"cannot start job {job.id}: its start time has not come", Fault.WRONG_STATE)
     return job._replace(
-        state=State.STARTING, reason="", attempt=job.attempt + 1, shares=shares, started_at=now, usage=Usage()
+        state=State.STARTING, reason=NO_REASON, attempt=job.attempt + 1, shares=shares, started_at=now, usage=Usage()
     )
 
 
@@ -56,7 +57,7 @@ def retime(job: Job, started_at: float) -> Job:
     return job._replace(started_at=started_at, suspended_at=job.suspended_at and job.suspended_at + step)
 
 
-def suspend(job: Job, by: str, reason: str, now: float) -> Job:
+def suspend(job: Job, by: str, reason: Reason, now: float) -> Job:
     _require(job, {State.RUNNING, State.SUSPENDED}, "suspend")
     _require_not_stopping(job, "suspend")
     if job.state is State.SUSPENDED:
@@ -70,10 +71,12 @@ def resume(job: Job, now: float) -> Job:
     if job.suspended_at is None:
         return job
     paused = job.suspended_seconds + max(0.0, now - job.suspended_at)
-    return job._replace(state=State.RUNNING, reason="", suspended_by="", suspended_at=None, suspended_seconds=paused)
+    return job._replace(
+        state=State.RUNNING, reason=NO_REASON, suspended_by="", suspended_at=None, suspended_seconds=paused
+    )
 
 
-def stop(job: Job, outcome: State, reason: str, now: float) -> Job:
+def stop(job: Job, outcome: State, reason: Reason, now: float) -> Job:
     """End a waiting job, or order an active one to stop. An outcome of queued or held runs it again."""
     _require(job, WAITING | ACTIVE, "stop")
     if job.state in WAITING:
@@ -86,7 +89,7 @@ def stop(job: Job, outcome: State, reason: str, now: float) -> Job:
     return job
 
 
-def fault(job: Job, outcome: State, reason: str, now: float) -> Job:
+def fault(job: Job, outcome: State, reason: Reason, now: float) -> Job:
     """Stop a job for a cause outside it. It is queued again if its user allowed that."""
     return stop(job, State.QUEUED if _may_rerun(job) else outcome, reason, now)
 
@@ -98,7 +101,7 @@ def _may_rerun(job: Job) -> bool:
 def end(
     job: Job,
     outcome: State | None,
-    reason: str,
+    reason: Reason,
     ended_at: float,
     exit_code: int | None = None,
     signal: int | None = None,
@@ -140,18 +143,19 @@ def finish(job: Job, on_nodes: Usage) -> Job:
     return job._replace(state=outcome, outcome=None)
 
 
-def rerun(job: Job, reason: str) -> Job:
+def rerun(job: Job, reason: Reason) -> Job:
     _require(job, FINAL, "rerun")
     return _waiting_again(job, State.QUEUED, reason)._replace(awaits_dependencies=False)
 
 
-def _waiting_again(job: Job, state: State, reason: str) -> Job:
+def _waiting_again(job: Job, state: State, reason: Reason) -> Job:
     # Usage stays until the next start, so that the attempt that just ended can be charged.
     return job._replace(
         state=state,
         reason=reason,
         hold="system" if state is State.HELD else "",
         shares=(),
+        batch_host="",
         started_at=None,
         ended_at=None,
         suspended_seconds=0.0,

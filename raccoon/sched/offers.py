@@ -70,7 +70,7 @@ class Offers:
 
     def offer(self, job: Job, choose_nodes: bool = False) -> Offer:
         if job.state is State.HELD or job.awaits_dependencies:
-            return Offer(job.reason or ("is held" if job.hold else "waits for other jobs"))
+            return Offer(job.reason.text or ("is held" if job.hold else "waits for other jobs"))
         timeline = self._timeline
         rules, spec = timeline.cluster.rules, job.request.nodespec
         quotas = rules.quotas_of(job)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from raccoon.model import transitions
 from raccoon.model.job import NO_TASK, Job, Owner, Usage
+from raccoon.model.reason import NO_REASON
 from raccoon.model.request import JobRequest
 from raccoon.model.states import State
 from raccoon.policy.engine import SitePolicy
@@ -90,9 +91,9 @@ class Simulation:
         decisions = self._scheduler.decide(now)
         for victim, how, _ in decisions.preemptions:
             if how == "suspend":
-                self._put(transitions.suspend(victim, PREEMPTION, "", now), now)
+                self._put(transitions.suspend(victim, PREEMPTION, NO_REASON, now), now)
             else:
-                self._finish(transitions.stop(victim, State.QUEUED, "", now), None, now)
+                self._finish(transitions.stop(victim, State.QUEUED, NO_REASON, now), None, now)
         for job in decisions.resumptions:
             self._run(transitions.resume(job, now), now)
         for job, _, _, shares in decisions.starts:
@@ -113,7 +114,9 @@ class Simulation:
             self._runs.append(Run(self._finish(job, State.COMPLETED, now), wait_seconds, run_seconds))
 
     def _finish(self, job: Job, outcome: State | None, now: float) -> Job:
-        job = transitions.finish(transitions.end(job, outcome, "", now, exit_code=0 if outcome else None), Usage())
+        job = transitions.finish(
+            transitions.end(job, outcome, NO_REASON, now, exit_code=0 if outcome else None), Usage()
+        )
         self._put(job, now)
         return job
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from raccoon.model.errors import Fault, RaccoonError
 
-FORMAT = 1
+FORMAT = 2
 _SCHEMA = Path(__file__).with_name("schema")
 
 
@@ -35,6 +35,11 @@ def open_for_reading(path: Path) -> sqlite3.Connection:
         db = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, isolation_level=None, check_same_thread=False)
         _format_of(db, path)
     return db
+
+
+def secret(db: sqlite3.Connection) -> str:
+    """The instance's random secret, which is made with its database and kept by backups."""
+    return str(db.execute("SELECT secret FROM instance").fetchone()[0])
 
 
 def _format_of(db: sqlite3.Connection, path: Path) -> int:

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from raccoon.model.job import NO_TASK, Job, Share, Usage, format_id
+from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import FINAL, State
 from raccoon.model.text import printable
 from raccoon.store.encoding import decode_owner, decode_request, encode_request
 
 _CHANGING = (
     "state, reason, hold, awaits_dependencies, attempt, shares, started_at, ended_at, suspended_by, suspended_at,"
-    " suspended_seconds, outcome, exit_code, signal, cpu_seconds, peak_memory_bytes, wall_seconds"
+    " suspended_seconds, outcome, exit_code, signal, cpu_seconds, peak_memory_bytes, wall_seconds,"
+    " reason_code, reason_by, batch_host, false_starts"
 )
 _SELECT = (
     f"SELECT number, task, owner, coalesce(altered, request), submitted_at, {_CHANGING}"
@@ -20,8 +22,9 @@ _SELECT = (
     " LEFT JOIN (SELECT id, altered FROM altered_requests) ON id = altered_request"
 )
 _SELECT_UNSUCCESSFUL = _SELECT.replace("FROM jobs", "FROM jobs INDEXED BY unsuccessful_jobs")
-_UPDATE = f"UPDATE jobs SET (live, {_CHANGING}) = ({', '.join('?' * 18)}) WHERE number = ? AND task = ?"
+_UPDATE = f"UPDATE jobs SET (live, {_CHANGING}) = ({', '.join('?' * 22)}) WHERE number = ? AND task = ?"
 _STATES = {state.value: state for state in State}
+_CODES = {code.value: code for code in Code}
 _UNUSED = Usage()
 
 
@@ -34,10 +37,11 @@ class Event(NamedTuple):
 def insert(db: sqlite3.Connection, jobs: Sequence[Job]) -> None:
     """One submission's jobs, which differ only in their ids."""
     like, tasks = jobs[0], json.dumps([job.task for job in jobs])
+    reason = printable(like.reason.text), like.reason.code.value, printable(like.reason.by)
     db.execute(
-        "INSERT INTO jobs (number, state, reason, hold, awaits_dependencies, task)"
-        " SELECT ?, ?, ?, ?, ?, value FROM json_each(?)",
-        (like.number, like.state.value, printable(like.reason), like.hold, like.awaits_dependencies, tasks),
+        "INSERT INTO jobs (number, state, reason, reason_code, reason_by, hold, awaits_dependencies, task)"
+        " SELECT ?, ?, ?, ?, ?, ?, ?, value FROM json_each(?)",
+        (like.number, like.state.value, *reason, like.hold, like.awaits_dependencies, tasks),
     )
 
 
@@ -47,7 +51,7 @@ def update(db: sqlite3.Connection, job: Job) -> None:
         (
             job.state not in FINAL,
             job.state.value,
-            printable(job.reason),
+            printable(job.reason.text),
             job.hold,
             job.awaits_dependencies,
             job.attempt,
@@ -61,6 +65,10 @@ def update(db: sqlite3.Connection, job: Job) -> None:
             job.exit_code,
             job.signal,
             *job.usage,
+            job.reason.code.value,
+            printable(job.reason.by),
+            job.batch_host,
+            job.false_starts,
             job.number,
             job.task,
         ),
@@ -80,6 +88,7 @@ def set_request(db: sqlite3.Connection, job: Job, request_id: int | None) -> Non
 def _job(row: Sequence[Any]) -> Job:
     number, task, owner, request, submitted_at, state, reason, hold, awaits, attempt, shares = row[:11]
     started_at, ended_at, suspended_by, suspended_at, suspended_seconds, outcome, exit_code, signal = row[11:19]
+    code, by, batch_host, false_starts = row[22:]
     return Job(
         format_id(number, task),
         number,
@@ -88,7 +97,7 @@ def _job(row: Sequence[Any]) -> Job:
         decode_request(request),
         submitted_at,
         _STATES[state],
-        reason,
+        Reason(_CODES.get(code, Code.OTHER), reason, by) if code else NO_REASON,
         hold,
         bool(awaits),
         attempt,
@@ -103,7 +112,9 @@ def _job(row: Sequence[Any]) -> Job:
         _STATES.get(outcome),
         exit_code,
         signal,
-        Usage(*row[19:]) if attempt else _UNUSED,
+        Usage(*row[19:22]) if attempt else _UNUSED,
+        batch_host,
+        false_starts,
     )
 
 

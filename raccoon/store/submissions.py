@@ -23,8 +23,16 @@ def add(
     digest = hashlib.sha256(variables.encode()).digest()
     db.execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, variables))
     db.execute(
-        "INSERT INTO payloads VALUES (?, ?, ?, ?, ?)",
-        (number, json.dumps(payload.argv), digest, payload.umask, payload.script),
+        "INSERT INTO payloads VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (
+            number,
+            json.dumps(payload.argv),
+            digest,
+            payload.umask,
+            payload.script,
+            json.dumps(payload.limits),
+            json.dumps(payload.own_variables),
+        ),
     )
     return number
 
@@ -35,12 +43,19 @@ def number_for_token(db: sqlite3.Connection, uid: int, token: str) -> int | None
 
 
 def payload(db: sqlite3.Connection, number: int) -> Payload:
-    argv, variables, umask, script = db.execute(
-        "SELECT argv, variables, umask, script FROM payloads JOIN environments ON digest = environment"
-        " WHERE number = ?",
+    argv, variables, umask, script, limits, own_variables = db.execute(
+        "SELECT argv, variables, umask, script, limits, own_variables"
+        " FROM payloads JOIN environments ON digest = environment WHERE number = ?",
         (number,),
     ).fetchone()
-    return Payload(tuple(json.loads(argv)), json.loads(variables), umask, script)
+    return Payload(
+        tuple(json.loads(argv)),
+        json.loads(variables),
+        umask,
+        script,
+        json.loads(limits),
+        tuple(json.loads(own_variables)),
+    )
 
 
 def remove(db: sqlite3.Connection, number: int) -> None:

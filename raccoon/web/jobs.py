@@ -90,7 +90,7 @@ class Jobs:
         return ("", "", "") if self._snapshot.hide_names else (job.request.name, job.owner.user, job.request.project)
 
     def row(self, job: Job) -> JobRow:
-        reason = self._why_queued(job) if job.state is State.QUEUED else self.remark(job.reason)
+        reason = self._why_queued(job) if job.state is State.QUEUED else self.remark(job.reason.text)
         elapsed = job.elapsed_seconds(self._snapshot.now)
         return JobRow(job, *self.names(job), reason, self._ranks.get(job.id), self.planned.get(job.id), elapsed)
 

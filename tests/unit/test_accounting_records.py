@@ -14,6 +14,7 @@ from raccoon.accounting.xml import SCHEMA, write_xml
 from raccoon.model import transitions
 from raccoon.model.errors import RaccoonError
 from raccoon.model.job import Job, Owner, Share
+from raccoon.model.reason import Code, Reason
 from raccoon.model.request import JobRequest
 from raccoon.model.states import State
 from raccoon.model.text import from_bytes
@@ -74,8 +75,8 @@ def test_any_name_stays_one_word_of_one_line_and_is_read_back(name):
 def test_a_failure_that_is_laid_to_a_node_afterwards_is_an_abort():
     job = transitions.start(Job("1", 1, -1, Owner(1, "ann", 1, "lab"), JobRequest(), 0), (Share("n0", 1),), 1)
     running = transitions.begin(job, 1)
-    failed = transitions.end(running, State.FAILED, "it exited with status 1", 2, exit_code=1)
-    blamed = transitions.fault(failed._replace(outcome=None), State.FAILED, "lost", 2)
+    failed = transitions.end(running, State.FAILED, Reason(Code.EXIT_STATUS, "it exited with status 1"), 2, exit_code=1)
+    blamed = transitions.fault(failed._replace(outcome=None), State.FAILED, Reason(Code.NODE_DOWN, "lost"), 2)
     assert list(records_of(running, failed, "head", lambda _: ())) == []
     assert list(records_of(failed, blamed, "head", lambda _: ())) == [("A", "reason=lost")]
 

@@ -8,6 +8,7 @@ from raccoon.daemon.ledger import Ledger
 from raccoon.daemon.mail.notices import write_notices
 from raccoon.model import transitions
 from raccoon.model.job import NO_TASK, Job, Owner, Share, Usage, format_id
+from raccoon.model.reason import Code, Reason
 from raccoon.model.request import Array, JobRequest, Payload
 from raccoon.model.states import State
 from raccoon.store import database, outbox, submissions
@@ -57,7 +58,7 @@ def test_an_administrators_hold_is_mailed_and_the_users_own_is_not(ledger, tasks
     for holder in ("user", "admin"):
         with ledger.change() as change:
             for job in ledger.find("1"):
-                change.put(transitions.hold(job, holder, f"held by {holder}"), "held")
+                change.put(transitions.hold(job, holder, Reason(Code.HELD, f"held by {holder}", holder)), "held")
     [letter] = outbox.due(ledger.db, 0, 100)
     assert letter.subject.endswith("was held") and "held by admin" in letter.body
 

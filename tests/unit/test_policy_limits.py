@@ -6,6 +6,7 @@ from raccoon.config.loading import read_settings
 from raccoon.model import transitions
 from raccoon.model.errors import RaccoonError
 from raccoon.model.nodespec import parse_nodespec
+from raccoon.model.reason import NO_REASON
 from raccoon.model.request import Array
 from tests.harness import ROOT
 from tests.policies import DAY, EPOCH, HOUR, Centre, owner
@@ -233,7 +234,7 @@ def test_whole_nodes_count_against_a_running_cap():
 def test_suspended_time_is_free_and_whole_nodes_are_charged_in_full():
     site = Centre(ALLOCATED, processors=8)
     job = site.start(site.job("ben", nodespec=parse_nodespec("1#excl")))
-    site.policy.observe(job := transitions.suspend(job, "admin", "", EPOCH + HOUR), EPOCH + HOUR)
+    site.policy.observe(job := transitions.suspend(job, "admin", NO_REASON, EPOCH + HOUR), EPOCH + HOUR)
     assert windows(site, "free", 5 * HOUR)[0].used_hours == 8
     site.policy.observe(job := transitions.resume(job, EPOCH + 5 * HOUR), EPOCH + 5 * HOUR)
     site.end(job, 6 * HOUR)

@@ -11,9 +11,12 @@ from raccoon.daemon.ledger import Ledger
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import NO_TASK, Job, Owner, Share, Usage
+from raccoon.model.reason import Code, Reason
 from raccoon.model.request import JobRequest, Payload
 from raccoon.model.states import ACTIVE, FINAL, WAITING, State
 from raccoon.store import database, jobs, submissions
+
+WHY = Reason(Code.CANCELLED, "why", "ann")
 
 
 class OneJob(RuleBasedStateMachine):
@@ -49,7 +52,7 @@ class OneJob(RuleBasedStateMachine):
     @rule(holder=st.sampled_from(["user", "admin", "system"]))
     def hold_or_release(self, holder):
         if self.job.state is State.QUEUED:
-            self.apply(transitions.hold, holder, "why")
+            self.apply(transitions.hold, holder, WHY)
         else:
             self.apply(transitions.release)
 
@@ -64,7 +67,7 @@ class OneJob(RuleBasedStateMachine):
 
     @rule()
     def suspend(self):
-        self.apply(transitions.suspend, "admin", "why", self.now)
+        self.apply(transitions.suspend, "admin", WHY, self.now)
 
     @rule()
     def resume(self):
@@ -72,17 +75,17 @@ class OneJob(RuleBasedStateMachine):
 
     @rule(outcome=st.sampled_from([State.CANCELLED, State.QUEUED, State.HELD]))
     def stop(self, outcome):
-        if self.job.state in ACTIVE and self.apply(transitions.stop, outcome, "why", self.now):
+        if self.job.state in ACTIVE and self.apply(transitions.stop, outcome, WHY, self.now):
             self.cancelled |= outcome is State.CANCELLED
 
     @rule()
     def node_fails(self):
         if self.job.state in ACTIVE:
-            self.apply(transitions.fault, State.FAILED, "why", self.now)
+            self.apply(transitions.fault, State.FAILED, WHY, self.now)
 
     @rule(outcome=st.sampled_from([None, State.COMPLETED, State.FAILED, State.TIMEOUT, State.LOST]))
     def end(self, outcome):
-        self.apply(transitions.end, outcome, "why", self.now)
+        self.apply(transitions.end, outcome, WHY, self.now)
 
     @rule()
     def finish(self):

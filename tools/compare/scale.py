@@ -39,7 +39,7 @@ def _fill(ours: Raccoon, queued: int, finished: int) -> None:
             ),
         )
         db.execute(
-            "INSERT INTO payloads SELECT s.number, argv, environment, umask, NULL"
+            "INSERT INTO payloads SELECT s.number, argv, environment, umask, NULL, limits, own_variables"
             " FROM submissions AS s, payloads AS p WHERE s.number > 1 AND p.number = 1"
         )
         db.execute(

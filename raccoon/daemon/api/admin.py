@@ -11,6 +11,7 @@ from raccoon.daemon.api.cancel import cancel_jobs
 from raccoon.daemon.core import Core
 from raccoon.daemon.methods import Caller
 from raccoon.model.errors import RaccoonError
+from raccoon.model.reason import Code, Reason
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,11 @@ class Admin:
 
         def cancel() -> int:
             with self._core.ledger.change() as change:
-                cancel_jobs(change, self._core.ledger.jobs.values(), f"cancelled by {caller.user} at shutdown")
+                cancel_jobs(
+                    change,
+                    self._core.ledger.jobs.values(),
+                    Reason(Code.CANCELLED, f"cancelled by {caller.user} at shutdown", caller.user),
+                )
             return len(self._core.ledger.jobs)
 
         return self._core.wiki.call(cancel)
@@ -78,4 +83,4 @@ def install(core: Core) -> None:
     # Set by `raccoon down --cancel` for a daemon that it had to start. No thread runs yet, so no job slips out.
     if os.environ.pop("RACCOON_CANCEL_AT_START", None):
         with core.ledger.change() as change:
-            cancel_jobs(change, core.ledger.jobs.values(), "cancelled at shutdown")
+            cancel_jobs(change, core.ledger.jobs.values(), Reason(Code.CANCELLED, "cancelled at shutdown"))

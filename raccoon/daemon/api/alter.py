@@ -18,6 +18,7 @@ from raccoon.daemon.nodes.expiry import require_no_old_copy
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job, parse_id
+from raccoon.model.reason import Code, Reason
 from raccoon.model.request import JobRequest
 from raccoon.model.states import ACTIVE, FINAL, WAITING, State
 from raccoon.model.units import format_duration
@@ -109,7 +110,7 @@ class Alterations:
             if job.state in FINAL:
                 require_no_old_copy(self._core, job)
         checked = {old: self._check(group, admitted[old]) for old, group in alike.items()}
-        why = f"requeued by {caller.user}"
+        why = Reason(Code.REQUEUED, f"requeued by {caller.user}")
         with self._core.ledger.change() as change:
             for old, new in checked.items():
                 changed = ", ".join(key for key in JobRequest._fields if getattr(old, key) != getattr(new, key))

@@ -10,6 +10,7 @@ from raccoon.daemon.ledger import Change
 from raccoon.daemon.methods import Caller
 from raccoon.model import transitions
 from raccoon.model.job import Job
+from raccoon.model.reason import Code, Reason
 from raccoon.model.states import State
 
 Answer = Future[dict[str, Any]]
@@ -22,7 +23,7 @@ class Holds:
     def hold(self, caller: Caller, ids: JobIds, reason: Name = "") -> Answer:
         def act(change: Change, job_id: str, jobs: list[Job]) -> None:
             holder = "user" if jobs[0].owner.uid == caller.uid else "admin"
-            why = f"held by {caller.user}" + (f": {reason}" if reason else "")
+            why = Reason(Code.HELD, f"held by {caller.user}" + (f": {reason}" if reason else ""), caller.user)
             for job in waiting_among(jobs, job_id, "hold"):
                 change.put(transitions.hold(job, holder, why), "held")
 
@@ -33,7 +34,7 @@ class Holds:
             held = [job for job in jobs if job.state is State.HELD]
             for job in held:
                 if job.hold == "admin":
-                    caller.require_admin(f"release job {job.id} ({job.reason})")
+                    caller.require_admin(f"release job {job.id} ({job.reason.text})")
             # A job that has started is no fault: it may be this very call that released it, before a restart.
             for job in held:
                 change.put(transitions.release(job), "released", f"by {caller.user}")
@@ -44,7 +45,7 @@ class Holds:
         caller.require_admin("reject a job")
 
         def act(change: Change, job_id: str, jobs: list[Job]) -> None:
-            why = f"rejected by {caller.user}: {reason}"
+            why = Reason(Code.REJECTED, f"rejected by {caller.user}: {reason}", caller.user)
             for job in waiting_among(jobs, job_id, "reject"):
                 change.put(transitions.stop(job._replace(hold="admin"), State.CANCELLED, why, change.now), "rejected")
 

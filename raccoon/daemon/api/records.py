@@ -11,7 +11,7 @@ from raccoon.model.states import State
 
 def summarise(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
     """What a line of the queue's table shows."""
-    request, reason = job.request, job.reason
+    request, reason = job.request, job.reason.text
     if job.state is State.QUEUED and job.awaits_dependencies:
         reason = f"waits for its dependency {format_dependencies(request.dependencies)[:200]}"
     elif job.state is State.QUEUED:

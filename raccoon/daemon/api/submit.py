@@ -14,14 +14,16 @@ from raccoon.daemon.core import Core
 from raccoon.daemon.dependencies import Dependencies
 from raccoon.daemon.futures import then
 from raccoon.daemon.methods import Caller
-from raccoon.daemon.nodes.job_files import runs_on_node
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import NO_TASK, Job, Owner, format_id
+from raccoon.model.reason import Code, Reason
 from raccoon.model.request import JobRequest, Payload
 from raccoon.model.text import to_bytes
 from raccoon.policy.admission import Admission
 from raccoon.store import submissions
+
+_SUBMITTED_HELD = Reason(Code.HELD, "submitted held; `cmalter --release` lets it go")
 
 
 class Submitter:
@@ -79,7 +81,7 @@ class Submitter:
             number = submissions.add(change.db, owner, request, _payload(fields), change.now, fields.token)
             first = Job("", number, NO_TASK, owner, request, change.now, awaits_dependencies=bool(request.dependencies))
             if fields.hold:
-                first = transitions.hold(first, "user", "submitted held; `cmalter --release` lets it go")
+                first = transitions.hold(first, "user", _SUBMITTED_HELD)
             _, _, _, *rest = first  # all but the id, number and task; `_replace` is too slow for 100,000
             change.add([Job._make((format_id(number, task), number, task, *rest)) for task in tasks])
             result = {"id": str(number), "notices": notices}
@@ -89,7 +91,7 @@ class Submitter:
 
     def _paths_may_yet_appear(self, request: JobRequest) -> bool:
         wrapper = self._core.settings.wrapper_for(request.queue)
-        return bool(runs_on_node(self._core, request) or request.dependencies or wrapper)
+        return bool(self._core.settings.runs_on_node(request) or request.dependencies or wrapper)
 
     def _tasks(self, owner: Owner, request: JobRequest) -> Sequence[int]:
         count = request.array.size if request.array else 1

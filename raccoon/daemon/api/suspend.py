@@ -9,6 +9,7 @@ from raccoon.daemon.methods import Caller
 from raccoon.daemon.scheduling.gate import Gate
 from raccoon.model import transitions
 from raccoon.model.job import Job
+from raccoon.model.reason import Code, Reason
 from raccoon.model.states import State
 
 
@@ -25,7 +26,8 @@ def install(core: Core, gate: Gate) -> None:
         def act() -> bool:
             with core.ledger.change() as change:
                 for job in started(job_id):
-                    change.put(transitions.suspend(job, "admin", f"suspended by {caller.user}", change.now))
+                    why = Reason(Code.SUSPENDED, f"suspended by {caller.user}")
+                    change.put(transitions.suspend(job, "admin", why, change.now))
             return True
 
         return core.wiki.call(act)

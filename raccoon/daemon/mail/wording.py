@@ -33,7 +33,7 @@ def about_job(cluster: str, job: Job, event: str) -> Text:
         ("Job", job.id),
         ("Name", job.request.name),
         ("Result" if job.state in FINAL else "State", job.state),
-        ("Reason", job.reason),
+        ("Reason", job.reason.text),
         ("Exit status", job.exit_code),
         ("Signal", job.signal),
         *_request(job),

@@ -15,6 +15,7 @@ from raccoon.daemon.scheduling.gate import Gate
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job, Owner
+from raccoon.model.reason import Code, Reason
 from raccoon.model.request import JobRequest
 from raccoon.model.states import FINAL, WAITING, State
 from raccoon.model.units import format_duration
@@ -65,9 +66,9 @@ class Service:
         elif action.command == "CANCELJOB":
             self._cancel(job, action.overrun, now)
         elif action.command == "SUSPENDJOB":
-            self._ledger.put(transitions.suspend(job, MAUI, "suspended by Maui", now))
+            self._ledger.put(transitions.suspend(job, MAUI, Reason(Code.SUSPENDED, "suspended by Maui"), now))
         elif is_set_aside(job):
-            raise RaccoonError(f"job {job.id} was not suspended by Maui: {job.reason}", Fault.WRONG_STATE)
+            raise RaccoonError(f"job {job.id} was not suspended by Maui: {job.reason.text}", Fault.WRONG_STATE)
         else:
             self._gate.resume(job)
 
@@ -90,12 +91,13 @@ class Service:
     def _cancel(self, job: Job, overrun: bool, now: float) -> None:
         limit = job.request.wall_seconds
         if not overrun or job.state in WAITING:
-            stopped = transitions.stop(job, State.CANCELLED, "cancelled through Maui", now)
+            stopped = transitions.stop(
+                job, State.CANCELLED, Reason(Code.CANCELLED, "cancelled through Maui", "Maui"), now
+            )
         elif (job.suspended_seconds or job.suspended_at) and job.elapsed_seconds(now) < limit:
             # A restarted Maui has forgotten the time that the job spent suspended.
             return
         else:
-            stopped = transitions.stop(
-                job, State.TIMEOUT, f"Maui found it over its limit of {format_duration(limit)}", now
-            )
+            reason = Reason(Code.TIME_LIMIT, f"Maui found it over its limit of {format_duration(limit)}")
+            stopped = transitions.stop(job, State.TIMEOUT, reason, now)
         self._ledger.put(stopped, "" if stopped.state in FINAL else "stopping")

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from raccoon.daemon.core import Core
 from raccoon.model.job import Job, Share
 from raccoon.model.lease import AGENT_FILE, Allocation, Place
-from raccoon.model.request import JobRequest
 from raccoon.model.text import from_bytes
 from raccoon.scripts.variables import with_foreign_variables
 from raccoon.store import submissions
@@ -22,11 +21,6 @@ SCRIPT_FILE = "script"
 
 def agent_command(python: str, role: str) -> list[str]:
     return [python, "-I", "-m", "raccoon.cli.job_agent", role]
-
-
-def runs_on_node(core: Core, request: JobRequest) -> bool:
-    queue = core.settings.queues.get(request.queue)
-    return request.on_node or (queue is not None and queue.on_node)
 
 
 def allocation(core: Core, lease_id: str, places: list[Place]) -> Allocation:
@@ -45,7 +39,7 @@ def files_for_master(core: Core, job: Job, lease_id: str, script: bytes | None) 
 
 
 def files_for_node(core: Core, job: Job, lease_id: str, node: str) -> dict[str, str]:
-    runs_here = runs_on_node(core, job.request) and node == job.shares[0].node
+    runs_here = core.settings.runs_on_node(job.request) and node == job.shares[0].node
     script = submissions.payload(core.ledger.db, job.number).script if runs_here else None
     return _files(core, job, lease_id, core.settings.node_python or sys.executable, script)
 

@@ -32,7 +32,7 @@ def build_spec(core: Core, job: Job, attempt: Attempt) -> Spec:
         argv[:1] = [*_interpreter(payload.script), copy]
     if wrapper := core.settings.wrapper_for(request.queue):
         argv.insert(0, wrapper)
-    if job_files.runs_on_node(core, job.request):
+    if core.settings.runs_on_node(job.request):
         # The working directory may exist only on the node.
         argv, workdir = [*job_files.agent_command(sys.executable, "on-node"), workdir, *argv], "/"
         if core.inventory.nodes[job.shares[0].node].transport != "local":

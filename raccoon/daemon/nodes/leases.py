@@ -17,6 +17,7 @@ from raccoon.daemon.nodes.links import Links
 from raccoon.model import transitions
 from raccoon.model.job import Job, Share, Usage
 from raccoon.model.lease import Phase, Report, Terms
+from raccoon.model.reason import Code, Reason
 from raccoon.model.states import ACTIVE, FINAL, WAITING, State
 from raccoon.model.text import printable
 
@@ -70,7 +71,9 @@ class Leases:
                 outcome, reason = State.QUEUED, f"its start was refused: {refusal}"
             else:
                 outcome, reason = State.HELD, f"its start was refused {count} times, at last because {refusal}"
-            self._core.ledger.put(transitions.stop(job, outcome, printable(reason), time.time()), "refused")
+            self._core.ledger.put(
+                transitions.stop(job, outcome, Reason(Code.START_REFUSED, printable(reason)), time.time()), "refused"
+            )
             self._refusals[job.id] = count % MAX_REFUSALS
             return False
         for link, part in tenancy.parts.items():
@@ -101,7 +104,7 @@ class Leases:
         # A job on local nodes needs their daemon only for bpsh.
         if lost := next((link for link in tenancy.parts if link.is_lost and not link.is_local), None):
             reason = f"its node {lost.name} went down: {printable(lost.trouble)}"
-            self._core.ledger.put(transitions.fault(job, State.FAILED, reason, time.time()))
+            self._core.ledger.put(transitions.fault(job, State.FAILED, Reason(Code.NODE_DOWN, reason), time.time()))
         else:
             self._core.ledger.put(*verdicts.judge(job, tenancy.reports, self._core.inventory.has_claim, time.time()))
 
@@ -123,7 +126,11 @@ class Leases:
         if doubtful and judged.outcome in WAITING and job.usage.wall_seconds and not self._has_expired(job, tenancy):
             self._free_all_but(judged, tenancy, doubtful)
             return None
-        judged = judged._replace(reason=judged.reason.partition(_WAITS)[0]) if job.outcome in WAITING else judged
+        judged = (
+            judged._replace(reason=judged.reason._replace(text=judged.reason.text.partition(_WAITS)[0]))
+            if job.outcome in WAITING
+            else judged
+        )
         if judged != job:
             self._core.ledger.put(judged)
             return None
@@ -141,11 +148,12 @@ class Leases:
         freed = [link for link in tenancy.parts if link not in doubtful]
         used = verdicts.usage([report for link in freed if (report := tenancy.parts[link].report)])
         names = ", ".join(link.name for link in doubtful[:3])
+        text = f"{job.reason.text.partition(_WAITS)[0]}{_WAITS}{names} is known to be clean, or its lease expires"
         self._core.ledger.put(
             job._replace(
                 shares=tuple(share for link in doubtful for share in tenancy.parts[link].shares),
                 usage=Usage(*(ours + theirs for ours, theirs in zip(job.usage, used, strict=True))),  # type: ignore[arg-type]
-                reason=f"{job.reason.partition(_WAITS)[0]}{_WAITS}{names} is known to be clean, or its lease expires",
+                reason=job.reason._replace(text=text),
             )
         )
         for link in freed:

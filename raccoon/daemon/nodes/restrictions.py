@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from raccoon.config.nodes import Allow
 from raccoon.daemon.core import Core
-from raccoon.daemon.nodes.job_files import runs_on_node
 from raccoon.model.job import Job, Owner
 from raccoon.model.lease import Action
 from raccoon.model.request import JobRequest
@@ -41,7 +40,7 @@ class Restrictions:
         self._closed_at = -float("inf")
 
     def _hosting(self, job: Job) -> Iterable[Quota]:
-        return self._quotas if self._quotas and not runs_on_node(self._core, job.request) else ()
+        return self._quotas if self._quotas and not self._core.settings.runs_on_node(job.request) else ()
 
     def _allowed_nodes(self, owner: Owner, request: JobRequest) -> NodeLimit | None:
         if not self._choosy:

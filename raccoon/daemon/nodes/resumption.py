@@ -7,6 +7,7 @@ from raccoon.daemon.ledger import Update
 from raccoon.daemon.nodes.verdicts import OWNER
 from raccoon.daemon.scheduling.gate import Gate
 from raccoon.model.errors import Fault, RaccoonError
+from raccoon.model.reason import Code, Reason
 
 
 class Resumption:
@@ -36,7 +37,8 @@ class Resumption:
                 except RaccoonError as error:
                     if error.code is Fault.STORAGE:
                         raise
-                    self._core.ledger.put(job._replace(reason="its node is available again; it waits for processors"))
+                    reason = Reason(Code.NODE_OWNER, "its node is available again; it waits for processors")
+                    self._core.ledger.put(job._replace(reason=reason))
 
 
 def install(core: Core, gate: Gate) -> None:

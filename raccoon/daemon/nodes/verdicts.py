@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from raccoon.model import transitions
 from raccoon.model.job import Job, Usage
 from raccoon.model.lease import Action, Report
+from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import State
 from raccoon.model.units import format_duration
 
@@ -31,12 +32,16 @@ def usage(reports: Sequence[Report]) -> Usage:
 
 def _stop(job: Job, report: Report, now: float) -> Job:
     if report.action == Action.REQUEUE and not job.request.interactive:
-        return transitions.stop(job, State.QUEUED, f"it was requeued, since {report.reason}", now)
+        return transitions.stop(
+            job, State.QUEUED, Reason(Code.NODE_OWNER, f"it was requeued, since {report.reason}"), now
+        )
     if report.action == Action.LIMIT:
-        return transitions.stop(job, State.FAILED, report.reason, now)
+        return transitions.stop(job, State.FAILED, Reason(Code.MEMORY_LIMIT, report.reason), now)
     if report.action in (Action.KILL, Action.REQUEUE):
-        return transitions.stop(job, State.FAILED, f"it was killed, since {report.reason}", now)
-    return transitions.fault(job, State.FAILED, report.reason, now)
+        return transitions.stop(
+            job, State.FAILED, Reason(Code.NODE_OWNER, f"it was killed, since {report.reason}"), now
+        )
+    return transitions.fault(job, State.FAILED, Reason(Code.NODE_RESTARTED, report.reason), now)
 
 
 def judge(job: Job, reports: Sequence[Report], has_claim: Callable[[str], bool], now: float) -> tuple[Job, str]:
@@ -47,15 +52,15 @@ def judge(job: Job, reports: Sequence[Report], has_claim: Callable[[str], bool],
         return _stop(job, report, now), ""
     if 0 < job.request.cpu_seconds < usage(reports).cpu_seconds:
         reason = f"on its nodes together, it reached its CPU-time limit of {format_duration(job.request.cpu_seconds)}"
-        return transitions.stop(job, State.FAILED, reason, now), ""
+        return transitions.stop(job, State.FAILED, Reason(Code.CPU_LIMIT, reason), now), ""
     if job.state is not State.RUNNING:
         return job, ""
     # A node says that its owner has left a moment before it says so for each job.
     if (report := _first(reports, [Action.STOP])) and any(has_claim(share.node) for share in job.shares):
-        return transitions.suspend(job, OWNER, report.reason, now), ""
+        return transitions.suspend(job, OWNER, Reason(Code.NODE_OWNER, report.reason), now), ""
     if report := _first(reports, [Action.RENICE]):
-        return job._replace(reason=_RENICED + report.reason), "reniced"
-    return (job._replace(reason=""), "restored") if job.reason.startswith(_RENICED) else (job, "")
+        return job._replace(reason=Reason(Code.RENICED, _RENICED + report.reason)), "reniced"
+    return (job._replace(reason=NO_REASON), "restored") if job.reason.code is Code.RENICED else (job, "")
 
 
 def judge_ended(job: Job, reports: Sequence[Report]) -> Job:
@@ -70,4 +75,6 @@ def judge_ended(job: Job, reports: Sequence[Report]) -> Job:
 
 def blame(job: Job, reason: str) -> Job:
     """A job whose program failed while one of its nodes was dying is the node's victim."""
-    return transitions.fault(job._replace(outcome=None), State.FAILED, reason, job.ended_at or 0)
+    return transitions.fault(
+        job._replace(outcome=None), State.FAILED, Reason(Code.NODE_DOWN, reason), job.ended_at or 0
+    )

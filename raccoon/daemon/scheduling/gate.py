@@ -9,6 +9,7 @@ from raccoon.daemon.scheduling.from_settings import cluster_for, policy_for
 from raccoon.daemon.scheduling.outlook import Outlook
 from raccoon.model import transitions
 from raccoon.model.job import Job
+from raccoon.model.reason import Code, Reason
 from raccoon.model.states import State
 from raccoon.sched.checks import Checks, shares_on
 from raccoon.sched.cluster import PREEMPTION, Cluster
@@ -70,9 +71,11 @@ class Gate:
             for victim, how, by in decisions.preemptions:
                 if how == "suspend":
                     checks.suspend(victim)
-                    change.put(transitions.suspend(victim, PREEMPTION, f"makes way for job {by.id}", now))
+                    reason = Reason(Code.PREEMPTED, f"makes way for job {by.id}")
+                    change.put(transitions.suspend(victim, PREEMPTION, reason, now))
                 else:
-                    change.put(transitions.stop(victim, State.QUEUED, f"made way for job {by.id}", now), "preempted")
+                    reason = Reason(Code.PREEMPTED, f"made way for job {by.id}")
+                    change.put(transitions.stop(victim, State.QUEUED, reason, now), "preempted")
             for job in decisions.resumptions:
                 checks.resume(job)
                 change.put(transitions.resume(job, now))

@@ -50,19 +50,21 @@ class WaitingReasons(Mapping[str, str]):
 
 def _own_cause(job: Job) -> str:
     if job.state is State.HELD or job.reason:
-        return job.reason
+        return job.reason.text
     conditions = [":".join((kind, *jobs[:5])) for kind, jobs in job.request.dependencies]
     return f"waits for other jobs ({listed(conditions)})"
 
 
 def _explain(core: Core, gate: Gate, job: Job) -> Explanation:
     if job.state is State.HELD:
-        if job.reason.startswith("held by"):
-            return Explanation(f"is {job.reason}")
-        return Explanation(f"is held: {job.reason}" if job.reason else "is held; `cmalter --release` lets it go")
+        if job.reason.by:
+            return Explanation(f"is {job.reason.text}")
+        return Explanation(f"is held: {job.reason.text}" if job.reason else "is held; `cmalter --release` lets it go")
     if job.state is not State.QUEUED:
         state = f"has ended as {job.state}" if job.state in FINAL else f"is {job.state}"
-        return Explanation(state.replace("is cleanup", "is in cleanup") + (f": {job.reason}" if job.reason else ""))
+        if job.state is State.CLEANUP:
+            state = "is in cleanup"
+        return Explanation(state + (f": {job.reason.text}" if job.reason else ""))
     if job.awaits_dependencies:
         return Explanation(_own_cause(job))
     now, otherwise = time.time(), FOR_TURN if core.settings.scheduler == "builtin" else _for_maui(gate)
