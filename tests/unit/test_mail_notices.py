@@ -46,8 +46,8 @@ def test_suspensions_and_requeues_are_mailed_each_time_for_a_job_and_once_for_an
     for _ in range(2):
         move_each(ledger, transitions.start, (Share("n0", 1),), 0)
         move_each(ledger, transitions.begin, 0)
-        move_each(ledger, transitions.suspend, "owner", "the owner is back", 0)
-        move_each(ledger, transitions.end, State.LOST, "its node went down", 0)
+        move_each(ledger, transitions.suspend, "owner", Reason(Code.NODE_OWNER, "the owner is back"), 0)
+        move_each(ledger, transitions.end, State.LOST, Reason(Code.NODE_DOWN, "its node went down"), 0)
         move_each(ledger, transitions.finish, Usage())
     assert happenings(ledger) == ["was suspended", "was requeued"] * times
 
@@ -65,15 +65,15 @@ def test_an_administrators_hold_is_mailed_and_the_users_own_is_not(ledger, tasks
 
 def test_an_array_that_is_run_again_is_summarised_again(ledger):
     submit(ledger, ("end",), 3)
-    move_each(ledger, transitions.stop, State.CANCELLED, "cancelled", 0)
-    move_each(ledger, transitions.rerun, "again")
-    move_each(ledger, transitions.stop, State.FAILED, "failed", 0)
+    move_each(ledger, transitions.stop, State.CANCELLED, Reason(Code.CANCELLED, "cancelled"), 0)
+    move_each(ledger, transitions.rerun, Reason(Code.REQUEUED, "again"))
+    move_each(ledger, transitions.stop, State.FAILED, Reason(Code.OTHER, "failed"), 0)
     assert happenings(ledger) == ["ended: 3 cancelled", "ended: 3 failed"]
 
 
 def test_a_job_that_was_moved_is_reported_in_the_queue_that_it_ended_in(ledger):
     submit(ledger, ("end",), 0)
     move_each(ledger, lambda job: job._replace(request=job.request._replace(queue="batch", moved_to="standby")))
-    move_each(ledger, transitions.stop, State.CANCELLED, "cancelled", 0)
+    move_each(ledger, transitions.stop, State.CANCELLED, Reason(Code.CANCELLED, "cancelled"), 0)
     [letter] = outbox.due(ledger.db, 0, 100)
     assert "Queue: standby" in " ".join(letter.body.split())
