@@ -140,6 +140,6 @@ def perform(site, step):
 def settled_states(site):
     """The unfinished jobs' states, unless one is about to change by itself."""
     jobs = site.client.jobs()
-    if not any(job["state"] in ("starting", "cleanup") or "cancelled" in str(job["reason"]) for job in jobs):
+    if not any(job["state"] in ("starting", "cleanup") or job["reason_code"] == "cancelled" for job in jobs):
         return {job["id"]: job["state"] for job in jobs}
     return None

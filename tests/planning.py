@@ -63,4 +63,4 @@ class Bench:
         return next(sorted(seen.task_nodes) for _, seen in self.history if seen.id == job.id and seen.shares)
 
     def why(self, job, now):
-        return explain(self.scheduler.snapshot(now, 100), job, now).sentence
+        return explain(self.scheduler.snapshot(now, 100), job, now).reason.text

@@ -6,6 +6,7 @@ from typing import Protocol
 from raccoon.accounting.records import format_fields
 from raccoon.accounting.values import format_kilobytes, format_seconds
 from raccoon.model.job import Job
+from raccoon.model.reason import Code
 from raccoon.model.states import FINAL, WAITING, State
 
 STATE_KEY = "raccoon_state"
@@ -31,7 +32,7 @@ def records_of(
     if before.state is State.STARTING and after.state is not State.STARTING:
         yield "S", format_fields(_start_fields(after, server, events(after)))
     if _is_cut_short(before, after):
-        if after.reason.by:
+        if after.reason.code in (Code.CANCELLED, Code.REJECTED) and after.reason.by:
             yield "D", format_fields({"requestor": f"{after.reason.by}@{server}"})
         else:
             yield "A", format_fields({"reason": after.reason.text})
@@ -52,7 +53,7 @@ def _is_cut_short(before: Job, after: Job) -> bool:
         return after.state in FINAL
     if before.state is after.state is State.CLEANUP and after.outcome is State.FAILED:
         # The failure has since been traced to a node.
-        return after.reason != before.reason
+        return after.reason.code is not before.reason.code
     if after.outcome is before.outcome:
         return False
     # A program that fails by itself gets its outcome only as it ends.

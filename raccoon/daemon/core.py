@@ -13,6 +13,7 @@ from raccoon.daemon.rules import Rules
 from raccoon.daemon.worker import Worker
 from raccoon.instance import Instance
 from raccoon.launch.spool import Spool
+from raccoon.model.reason import Reason
 from raccoon.policy.engine import SitePolicy
 from raccoon.store import database
 
@@ -46,7 +47,7 @@ class Core:
         self.listeners = Listeners(reactor, instance)
 
         # Why queued jobs wait, by id. The scheduler replaces it whole, so any thread may read it.
-        self.waiting_reasons: Mapping[str, str] = {}
+        self.waiting_reasons: Mapping[str, Reason] = {}
 
     @property
     def vital_workers(self) -> tuple[Worker, ...]:

@@ -70,7 +70,10 @@ class Change:
                 self._request_ids[key] = stored_jobs.add_request(self.db, job)
             stored_jobs.set_request(self.db, job, self._request_ids[key])
         if event:
-            entry = stored_jobs.Event(self.now, event, job.reason.text if detail is None else detail)
+            if detail is None:
+                entry = stored_jobs.Event(self.now, event, job.reason.text, job.reason.code)
+            else:
+                entry = stored_jobs.Event(self.now, event, detail)
             stored_jobs.add_event(self.db, job, entry)
         self._latest[job.id] = job
         self.updates.append(Update(before, job, event))

@@ -48,3 +48,11 @@ class Node(NamedTuple):
     os: str = ""
     arch: str = ""
     transport: str = "local"
+    drain_reason: str = ""  # if it is drained, whatever its state
+
+    @property
+    def full_reason(self) -> str:
+        """The reason for its state, and that of a drain which the state does not show."""
+        if self.state is NodeState.DOWN and self.drain_reason:
+            return f"{self.reason}; also drained: {self.drain_reason}"
+        return self.reason

@@ -20,6 +20,20 @@ class Code(StrEnum):
     DEPENDENCY_FAILED = "dependency_failed"
     RESTORED = "restored"
 
+    # Why a queued job waits. These are worked out when asked for, and never stored.
+    RESOURCES = "resources"
+    PRIORITY = "priority"
+    RESERVATION = "reservation"
+    NODES_DOWN = "nodes_down"
+    DEPENDENCY = "dependency"
+    BEGIN_TIME = "begin_time"
+    LIMIT = "limit"
+    ARRAY_LIMIT = "array_limit"
+    SITE_RESOURCE = "site_resource"
+    PREEMPTING = "preempting"
+    MAUI = "maui"
+    MAUI_DOWN = "maui_down"
+
     # Why a job has not begun.
     START_REFUSED = "start_refused"
     START_FAILED = "start_failed"

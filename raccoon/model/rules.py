@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from raccoon.model.job import Job, Owner
+from raccoon.model.reason import Code
 from raccoon.model.request import JobRequest
 
 
@@ -14,6 +15,7 @@ class Quota(NamedTuple):
     amount: int
     limit: int
     label: str  # completes "waits for ...", as in "one of the 4 matlab licences"
+    code: Code = Code.LIMIT  # the reason code of a job that waits for it
 
 
 class NodeLimit(NamedTuple):

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from operator import attrgetter
 
 from raccoon.model.job import NO_TASK, Job
+from raccoon.model.reason import NO_REASON
 from raccoon.model.request import JobRequest
 from raccoon.model.states import State
 from raccoon.policy.ranking import submission
@@ -23,7 +24,7 @@ class Cohort:
     def __init__(self, kind: Hashable, begin_at: float) -> None:
         self.kind, self.begin_at = kind, begin_at
         self.jobs: deque[Job] = deque()
-        self.reason = ""
+        self.reason = NO_REASON
 
 
 class Backlog:

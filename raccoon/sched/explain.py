@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from raccoon.model.job import Job
 from raccoon.model.node import NodeState
+from raccoon.model.reason import Code, Reason
 from raccoon.model.text import counted
 from raccoon.sched.demand import Demand, Piece
 from raccoon.sched.forecast import book_in_turn, book_soonest
 from raccoon.sched.line import Snapshot, in_order
 from raccoon.sched.placement import match
-from raccoon.sched.planner import FOR_TURN
+from raccoon.sched.planner import FOR_TURN, for_quota
 from raccoon.sched.profile import NOW
 from raccoon.sched.timeline import Booking, Timeline
 from raccoon.sched.wording import clock, having, listed, qualities, sizes
@@ -19,12 +20,12 @@ _SAME_MOMENT_SECONDS = 0.01
 
 
 class Explanation(NamedTuple):
-    sentence: str  # completes "job 12 ..."
+    reason: Reason  # its text completes "job 12 ..."
     expected_at: float | None = None
     nodes: tuple[str, ...] = ()
 
 
-def explain(snapshot: Snapshot, job: Job, now: float, otherwise: str = FOR_TURN) -> Explanation:
+def explain(snapshot: Snapshot, job: Job, now: float, otherwise: Reason = FOR_TURN) -> Explanation:
     """`otherwise` is the cause if nothing that can be seen here keeps the job from starting."""
     is_listed = any(other.id == job.id for other in snapshot.waiting)
     order = in_order(snapshot if is_listed else snapshot._replace(waiting=[*snapshot.waiting, job]), now)
@@ -35,7 +36,7 @@ def explain(snapshot: Snapshot, job: Job, now: float, otherwise: str = FOR_TURN)
     timeline = Timeline(snapshot.cluster, now)
     earlier, is_whole = book_in_turn(timeline, order[:position])
     if (booking := book_soonest(timeline, job)) is None:
-        return Explanation(f"{cause}; no start can be foreseen until that changes")
+        return Explanation(Reason(cause.code, f"{cause.text}; no start can be foreseen until that changes"))
     nodes = tuple(share.node for share in booking.shares)
     if not is_whole:
         when = f"not expected before {clock(booking.start, now)}, as {position:,} or more jobs are ahead of it"
@@ -47,7 +48,11 @@ def explain(snapshot: Snapshot, job: Job, now: float, otherwise: str = FOR_TURN)
         when = "expected at any moment"
     else:
         when = f"expected at {clock(booking.start, now)}{_occasion(timeline, booking, earlier)}"
-    return Explanation(f"{cause}; {when}", booking.start, nodes)
+    return Explanation(Reason(cause.code, f"{cause.text}; {when}"), booking.start, nodes)
+
+
+def for_begin_time(job: Job, now: float) -> Reason:
+    return Reason(Code.BEGIN_TIME, f"waits for its start time, {clock(job.request.begin_at, now)}")
 
 
 def _occasion(timeline: Timeline, booking: Booking, earlier: Sequence[Booking]) -> str:
@@ -60,37 +65,39 @@ def _occasion(timeline: Timeline, booking: Booking, earlier: Sequence[Booking]) 
     return next((f", when {one.label} ends" for one in timeline.closures if one.end == booking.start), "")
 
 
-def _cause(timeline: Timeline, job: Job, promised: Sequence[Booking], otherwise: str) -> str:
+def _cause(timeline: Timeline, job: Job, promised: Sequence[Booking], otherwise: Reason) -> Reason:
     cluster, now = timeline.cluster, timeline.now
     if job.request.begin_at > now:
-        return f"waits for its start time, {clock(job.request.begin_at, now)}"
+        return for_begin_time(job, now)
     demand, quotas, end = timeline.demand(job), cluster.rules.quotas_of(job), timeline.end_if_started(job)
     if cluster.place_when_idle(demand) is None:
-        return _missing_nodes(timeline, demand)
+        return Reason(Code.NODES_DOWN, _missing_nodes(timeline, demand))
     if quota := timeline.lacking(quotas, end):
-        holders = list(cluster.holders_of(quota.key))
-        return f"waits for {quota.label}" + (
-            f", held by job{'s' * (len(holders) > 1)} {listed(holders)}" * bool(holders)
-        )
+        if holders := list(cluster.holders_of(quota.key)):
+            jobs = "jobs" if len(holders) > 1 else "job"
+            return Reason(quota.code, f"waits for {quota.label}, held by {jobs} {listed(holders)}")
+        return for_quota(quota)
     if not timeline.place_now(demand, timeline.present()):
-        return _shortage(timeline, job, demand)
+        return Reason(Code.RESOURCES, _shortage(timeline, job, demand))
     if not timeline.place_now(demand, timeline.vacancy(job, end)):
         usable = {name for piece, _ in demand for name in cluster.eligible(piece.where)}
         closures = [one for one in timeline.closures_against(job, NOW, end) if not one.nodes.isdisjoint(usable)]
         first = min(closures, key=lambda closure: closure.start)
         if first.start <= now:
-            return f"waits for the end of {first.label}"
-        return f"waits, because it could not finish before {first.label} begins at {clock(first.start, now)}"
+            return Reason(Code.RESERVATION, f"waits for the end of {first.label}")
+        begins = clock(first.start, now)
+        return Reason(Code.RESERVATION, f"waits, because it could not finish before {first.label} begins at {begins}")
     for booking in promised:
         timeline.book(booking, cluster.rules.quotas_of(booking.job))
         if timeline.lacking(quotas, end) or not timeline.place_now(demand, timeline.vacancy(job, end)):
-            return f"waits, because it would delay job {booking.job.id}, which is due at {clock(booking.start, now)}"
+            text = f"waits, because it would delay job {booking.job.id}, which is due at {clock(booking.start, now)}"
+            return Reason(Code.RESERVATION, text)
     return otherwise
 
 
 def _missing_nodes(timeline: Timeline, demand: Demand) -> str:
     out = [
-        f"{node.name} ({node.state}{': ' + node.reason if node.reason else ''})"
+        f"{node.name} ({node.state}{': ' + node.full_reason if node.full_reason else ''})"
         for node in timeline.cluster.nodes.values()
         if node.state is not NodeState.UP and any(piece.where.allows(node) for piece, _ in demand)
     ]

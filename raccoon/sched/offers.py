@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from raccoon.model.job import Job, Share
+from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.rules import Quota
 from raccoon.model.states import State
 from raccoon.sched.backlog import Backlog, Cohort, first_jobs
 from raccoon.sched.demand import Demand
 from raccoon.sched.order import fifo
-from raccoon.sched.planner import FOR_NODES_UP, FOR_TURN
+from raccoon.sched.planner import FOR_NODES_UP, FOR_TURN, for_quota
 from raccoon.sched.profile import GPUS, NOW
 from raccoon.sched.search import earliest
 from raccoon.sched.timeline import Booking, Timeline
@@ -19,7 +20,7 @@ _MAX_WORK = 400_000
 
 
 class Offer(NamedTuple):
-    obstacle: str = ""  # why the job must not start now
+    obstacle: Reason = NO_REASON  # why the job must not start now
     task_nodes: tuple[str, ...] = ()  # if not empty, the job must run on these
 
 
@@ -69,15 +70,17 @@ class Offers:
         self._timeline = timeline
 
     def offer(self, job: Job, choose_nodes: bool = False) -> Offer:
-        if job.state is State.HELD or job.awaits_dependencies:
-            return Offer(job.reason.text or ("is held" if job.hold else "waits for other jobs"))
+        if job.state is State.HELD:
+            return Offer(job.reason or Reason(Code.HELD, "is held"))
+        if job.awaits_dependencies:
+            return Offer(Reason(Code.DEPENDENCY, "waits for other jobs"))
         timeline = self._timeline
         rules, spec = timeline.cluster.rules, job.request.nodespec
         quotas = rules.quotas_of(job)
         start = job.request.begin_at if job.request.begin_at > timeline.now else NOW
         end = max(start, timeline.now) + timeline.cluster.seconds_for(job)
         if quotas and start == NOW and (quota := timeline.lacking(quotas, end)):
-            return Offer(f"waits for {quota.label}")
+            return Offer(for_quota(quota))
         # Otherwise it would claim its quotas for as long as the nodes are down.
         if quotas and timeline.cluster.place_when_idle(timeline.demand(job)) is None:
             return Offer(FOR_NODES_UP)
@@ -97,23 +100,23 @@ class Offers:
             return Offer(FOR_NODES_UP)
         if wanted.start == NOW and (free := timeline.place_now(demand, timeline.vacancy(job, wanted.end))):
             timeline.book(wanted._replace(shares=free))
-            return Offer("", _task_nodes(free))
+            return Offer(NO_REASON, _task_nodes(free))
         booking = earliest(timeline, job, demand, quotas) if timeline.work < _MAX_SEARCH_WORK else None
         shares = booking.shares if booking else shares
         # The other scheduler starts the job as soon as these nodes are free, which may be at any moment.
         for closure in timeline.closures_against(job, wanted.start, wanted.end):
             if any(share.node in closure.nodes for share in shares):
-                return Offer(f"waits, because it would run into {closure.label}")
+                return Offer(Reason(Code.RESERVATION, f"waits, because it would run into {closure.label}"))
         if wanted.start == NOW and any(share.gpus for share in shares):
             # Only while the GPUs are taken, so that the other scheduler can reserve processors for the job.
             if booking is None or any(
                 timeline.profiles[s.node].room(NOW, booking.end)[GPUS] < len(s.gpus) for s in shares
             ):
-                return Offer("waits for nodes with free GPUs")
+                return Offer(Reason(Code.RESOURCES, "waits for nodes with free GPUs"))
             timeline.keep_gpus(shares, booking.start)
         if booking and (wanted.start == NOW or job.request.reserve):
             timeline.book(booking)
-        return Offer("", _task_nodes(shares))
+        return Offer(NO_REASON, _task_nodes(shares))
 
 
 def _task_nodes(shares: tuple[Share, ...]) -> tuple[str, ...]:

@@ -5,10 +5,12 @@ first that does not fit gets a reservation, as does each `-R y` job, so that bac
 the first of each queue that has further nodes.
 """
 
+import functools
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from raccoon.model.job import Job, Share
+from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.rules import Displacement, Quota
 from raccoon.model.states import State
 from raccoon.sched.demand import Demand, Where
@@ -28,12 +30,19 @@ _WORK_PER_DEMAND = 10
 # Jobs that must wait for a closure to end may wait long, so none of them counts as the first in line.
 _MAX_AFTER_CLOSURES = 3
 
-FOR_PROCESSORS = "waits for free processors"
-FOR_RESERVATION = "waits, because it would delay another job or run into a reservation"
-FOR_NODES_UP = "waits for nodes that are down, drained or unavailable"
-FOR_SUITABLE_NODES = "waits for suitable nodes that are neither busy nor reserved"
-FOR_DISPLACED = "waits for the jobs that it displaces to stop"
-FOR_TURN = "waits for the jobs ahead of it"
+FOR_PROCESSORS = Reason(Code.RESOURCES, "waits for free processors")
+FOR_RESERVATION = Reason(Code.RESERVATION, "waits, because it would delay another job or run into a reservation")
+FOR_NODES_UP = Reason(Code.NODES_DOWN, "waits for nodes that are down, drained or unavailable")
+FOR_SUITABLE_NODES = Reason(Code.RESOURCES, "waits for suitable nodes that are neither busy nor reserved")
+FOR_DISPLACED = Reason(Code.PREEMPTING, "waits for the jobs that it displaces to stop")
+FOR_TURN = Reason(Code.PRIORITY, "waits for the jobs ahead of it")
+FOR_BEGIN_TIME = Reason(Code.BEGIN_TIME, "waits for its start time")
+
+
+@functools.lru_cache(maxsize=4096)
+def for_quota(quota: Quota) -> Reason:
+    """The reason of a job that waits for a quota. Cached, since a pass may ask for each of 10,000 jobs."""
+    return Reason(quota.code, f"waits for {quota.label}")
 
 
 class Preempt(NamedTuple):
@@ -49,7 +58,7 @@ class Decisions(NamedTuple):
     resumptions: list[Job]
     preemptions: list[Preempt]
     reservations: list[Booking]
-    reasons: dict[str, str]
+    reasons: dict[str, Reason]
     wake_at: float  # when to look again even if nothing happens
     has_first_in_line: bool
 
@@ -67,7 +76,7 @@ class _Pass:
         self._resumptions: dict[str, Booking] = {}
         self._preemptions: list[Preempt] = []
         self._reservations: dict[str, Booking] = {}
-        self._reasons: dict[str, str] = {}
+        self._reasons: dict[str, Reason] = {}
         self._asked_for = 0  # reservations of -R y jobs
         self._after_closures = 0
         self._has_first_in_line = False
@@ -87,7 +96,7 @@ class _Pass:
         for job in order:
             reached += 1
             work, started = timeline.work, len(self._starts)
-            if reason := self._judge(job):
+            if (reason := self._judge(job)) is not NO_REASON:
                 self._reasons[job.id] = reason
             elif len(self._starts) == MAX_STARTS or job.id in self._snapshot.followed:
                 break
@@ -144,18 +153,18 @@ class _Pass:
             timeline.book(booking)
             self._resumptions[job.id] = booking
 
-    def _judge(self, job: Job) -> str:
-        """Start the job, or say why it waits."""
+    def _judge(self, job: Job) -> Reason:
+        """Start the job and return NO_REASON, or say why it waits."""
         timeline, request = self._timeline, job.request
         quotas = self._cluster.rules.quotas_of(job)
         if request.begin_at > self._now:
             if job.id not in self._reservations:
                 self._reserve(job, timeline.demand(job), quotas)
-            return "waits for its start time"
+            return FOR_BEGIN_TIME
         end = self._now + request.wall_seconds + self._cluster.grace_seconds
         if quotas and (quota := timeline.lacking(quotas, end)):
             self._queue_for_quota(job, quota, quotas)
-            return f"waits for {quota.label}"
+            return for_quota(quota)
         vacancy = timeline.vacancy(job, end)
         too_few = request.processors > vacancy.unused and not request.shared
         if too_few and not self._heads_a_line(job) and not request.reserve and not self._preemptor_for(job):
@@ -172,11 +181,11 @@ class _Pass:
             return reason if self._reserve(job, demand, quotas) else FOR_NODES_UP
         return reason
 
-    def _start(self, job: Job, shares: tuple[Share, ...], quotas: Sequence[Quota]) -> str:
+    def _start(self, job: Job, shares: tuple[Share, ...], quotas: Sequence[Quota]) -> Reason:
         booking = Booking(job, NOW, self._timeline.end_if_started(job), shares)
         self._timeline.book(booking, quotas)
         self._starts.append(booking)
-        return ""
+        return NO_REASON
 
     def _heads_a_line(self, job: Job) -> bool:
         """A reservation on one queue's nodes does nothing to keep backfilled jobs from starving a job on others."""
@@ -230,7 +239,7 @@ class _Pass:
         preemptor = self._preemptor
         return preemptor if preemptor and preemptor.may_help(job, job.id in self._snapshot.displacing) else None
 
-    def _preempt(self, preemptor: Preemptor, job: Job, demand: Demand, quotas: Sequence[Quota]) -> str | None:
+    def _preempt(self, preemptor: Preemptor, job: Job, demand: Demand, quotas: Sequence[Quota]) -> Reason | None:
         """As `_judge`, or None if displacing jobs would not help."""
         timeline = self._timeline
         if (found := preemptor.make_way(job, demand)) is None:
@@ -253,7 +262,7 @@ class _Pass:
             self._reservations[job.id] = booking
         return FOR_DISPLACED
 
-    def _shortage(self, job: Job, too_few: bool) -> str:
+    def _shortage(self, job: Job, too_few: bool) -> Reason:
         """A cause that is cheap to find. `explain` finds the exact one."""
         if not too_few:
             return FOR_SUITABLE_NODES

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from raccoon.model.job import Job
+from raccoon.model.reason import NO_REASON, Code
 from raccoon.model.rules import Order
 from raccoon.model.states import ACTIVE, FINAL, State
 from raccoon.policy.ranking import submission
@@ -17,7 +18,7 @@ from raccoon.sched.backlog import Backlog, Cohort, first_jobs
 from raccoon.sched.cluster import Cluster
 from raccoon.sched.line import Policy, Snapshot
 from raccoon.sched.order import Balanced, fifo
-from raccoon.sched.planner import FOR_DISPLACED, MAX_STARTS, Decisions, plan
+from raccoon.sched.planner import MAX_STARTS, Decisions, plan
 from raccoon.sched.profile import NEVER
 from raccoon.sched.timeline import Booking
 
@@ -206,9 +207,8 @@ class Scheduler:
         ):
             self._needs_sweep = True
         self.promised = promised
-        self._displacing = {job_id for job_id in reserved if decisions.reasons.get(job_id) == FOR_DISPLACED} | (
-            self._displacing & postponed
-        )
+        self._displacing = self._displacing & postponed
+        self._displacing |= {one for one in reserved if decisions.reasons.get(one, NO_REASON).code is Code.PREEMPTING}
         front = {cohort_of[booking.job.id]: None for booking in promised}
         started = {start.job.id for start in decisions.starts}
         for job in decisions.order:

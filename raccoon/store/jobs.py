@@ -32,6 +32,7 @@ class Event(NamedTuple):
     at: float
     event: str
     detail: str
+    code: Code = Code.NONE  # of the reason, if `detail` quotes one
 
 
 def insert(db: sqlite3.Connection, jobs: Sequence[Job]) -> None:
@@ -178,16 +179,18 @@ def expired_numbers(db: sqlite3.Connection, before: float, limit: int) -> list[i
 
 def add_event(db: sqlite3.Connection, job: Job, event: Event) -> None:
     db.execute(
-        "INSERT INTO events VALUES (?, ?, ?, ?, ?)",
-        (job.number, job.task, event.at, event.event, printable(event.detail)),
+        "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
+        (job.number, job.task, event.at, event.event, printable(event.detail), event.code.value),
     )
 
 
 def events(db: sqlite3.Connection, job: Job) -> list[Event]:
     rows = db.execute(
-        "SELECT at, event, detail FROM events WHERE number = ? AND task = ? ORDER BY rowid", (job.number, job.task)
+        "SELECT at, event, detail, reason_code FROM events WHERE number = ? AND task = ? ORDER BY rowid",
+        (job.number, job.task),
     )
-    return [Event(job.submitted_at, "submitted", ""), *map(Event._make, rows)]
+    stored = (Event(at, event, detail, _CODES.get(code, Code.OTHER)) for at, event, detail, code in rows)
+    return [Event(job.submitted_at, "submitted", ""), *stored]
 
 
 def exists(db: sqlite3.Connection, number: int, task: int) -> bool:

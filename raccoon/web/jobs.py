@@ -1,5 +1,7 @@
 """Jobs as the pages show them. Templates get a job's names and reasons only from here, where they can be hidden."""
 
+import errno
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,9 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raccoon.model.job import Job
+from raccoon.model.reason import NO_REASON, Code
 from raccoon.model.states import State
 from raccoon.turns import in_turns
 from raccoon.web.snapshot import Snapshot, Stay
+
+_SYSTEM_ERRORS = tuple(map(os.strerror, errno.errorcode))
 
 
 class JobRow(NamedTuple):
@@ -90,22 +95,27 @@ class Jobs:
         return ("", "", "") if self._snapshot.hide_names else (job.request.name, job.owner.user, job.request.project)
 
     def row(self, job: Job) -> JobRow:
-        reason = self._why_queued(job) if job.state is State.QUEUED else self.remark(job.reason.text)
+        reason = self._why_queued(job) if job.state is State.QUEUED else self.remark(job.reason.code, job.reason.text)
         elapsed = job.elapsed_seconds(self._snapshot.now)
         return JobRow(job, *self.names(job), reason, self._ranks.get(job.id), self.planned.get(job.id), elapsed)
 
-    def remark(self, text: str) -> str:
-        """A reason that people may have written, or that may name them."""
+    def remark(self, code: Code, text: str) -> str:
+        """A reason as the pages may show it. People may have written it, and it may name them or their files."""
         if self._snapshot.hide_names:
             return ""
-        # A failure to start quotes the job's command or its paths.
-        return re.sub(r"^cannot (?:enter|read|run|write) .*(: [^:]*)$", r"could not start\1", text, flags=re.DOTALL)
+        if code is Code.OPENING_FILES:
+            return "waits for its directory or files to open"
+        if code is Code.START_FAILED:
+            # It quotes the job's command or its paths, so only the system's own words are shown.
+            return "could not start" + next((f": {cause}" for cause in _SYSTEM_ERRORS if text.endswith(cause)), "")
+        return text
 
     def _why_queued(self, job: Job) -> str:
-        reason = self._snapshot.why(job.id) or ""
+        reason = self._snapshot.why(job.id) or NO_REASON
         if not self._snapshot.hide_names:
-            return reason
-        # These are the scheduler's own words. They name no one but the job's owner, outside a reservation's remark.
+            return reason.text
+        if reason.code is Code.HELD:  # since the snapshot was made
+            return ""
+        # These are the scheduler's own words. They name no one but the job's owner.
         names = filter(None, (job.owner.user, job.owner.group, *job.owner.groups, job.request.project))
-        reason = re.sub(r"(reservation \S+) \(.*", r"\1", reason)
-        return re.sub(rf"(?<!\w)(?:{'|'.join(map(re.escape, names))})(?!\w)", "\N{HORIZONTAL ELLIPSIS}", reason)
+        return re.sub(rf"(?<!\w)(?:{'|'.join(map(re.escape, names))})(?!\w)", "\N{HORIZONTAL ELLIPSIS}", reason.text)

@@ -47,10 +47,10 @@ def row_of(snapshot: Snapshot, name: str) -> NodeRow:
     if node is None:
         assert host is not None
         return NodeRow(name, "up" if host.up else "down", host.reason, None, 0, figures_of(host))
-    reason = node.reason
+    reason = node.full_reason
     if snapshot.hide_names:
         # Whoever drains a node is named in the reason, or writes it; a workstation's may name its owner.
-        reason = reason.partition("; also drained")[0] if node.state is NodeState.DOWN else ""
+        reason = node.reason if node.state is NodeState.DOWN else ""
     return NodeRow(name, node.state.value, reason, node, snapshot.used_cpus.get(name, 0), figures_of(host))
 
 
@@ -72,6 +72,6 @@ def troubles(rows: Iterable[NodeRow]) -> list[Trouble]:
     names: defaultdict[tuple[str, str], list[NodeRow]] = defaultdict(list)
     for row in in_turns(rows):
         if row.state != "up":
-            names[row.state, row.reason.replace(f" at {row.name}:", " on port ")].append(row)
+            names[row.state, row.reason].append(row)
     found = [Trouble(state, [row.name for row in alike], reason) for (state, reason), alike in names.items()]
     return sorted(found, key=lambda trouble: (trouble.state, -len(trouble.names)))

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from raccoon.model.job import Job
 from raccoon.model.node import NodeState
+from raccoon.model.reason import Code
 from raccoon.model.states import State
 from raccoon.model.text import counted, printable
 from raccoon.policy.allocations import Account, Window
@@ -133,7 +134,7 @@ def node(snapshot: Snapshot, query: Query) -> bytes:
     )
 
 
-def job(snapshot: Snapshot, query: Query, found: Job, events: Sequence[tuple[float, str, str]]) -> bytes:
+def job(snapshot: Snapshot, query: Query, found: Job, events: Sequence[tuple[float, str, str, Code]]) -> bytes:
     jobs = Jobs(snapshot)
     return _render("job", snapshot, query, row=jobs.row(found), events=events, jobs=jobs)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from raccoon.model.job import Job, Share
 from raccoon.model.node import Node
+from raccoon.model.reason import Reason
 from raccoon.model.rules import Closure
 from raccoon.web.history import Reading, Sample
 
@@ -43,7 +44,7 @@ class Snapshot(NamedTuple):
     history: Sequence[Sample] = ()
     active: Mapping[str, Job] = {}
     waiting: Mapping[str, Job] = {}
-    why: Callable[[str], str | None] = lambda job_id: None
+    why: Callable[[str], Reason | None] = lambda job_id: None
     order: Sequence[Job] = ()  # the best waiting jobs, best first
     planned: Sequence[Stay] = ()
     closures: Sequence[Closure] = ()

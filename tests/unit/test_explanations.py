@@ -4,6 +4,7 @@ import pytest
 
 from raccoon.model.errors import RaccoonError
 from raccoon.model.node import NodeState
+from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.rules import Closure
 from raccoon.sched.checks import Checks, shares_on
 from raccoon.sched.forecast import forecast
@@ -124,9 +125,9 @@ def test_an_outside_scheduler_is_offered_only_what_can_start_together():
     jobs = make_job(2, 1, **MATLAB), make_job(3, 1, **MATLAB), make_job(4, "1:gpus=1"), make_job(5, "1:gpus=1")
     assert [offers.offer(job) for job in jobs] == [
         Offer(),
-        Offer("waits for 1 matlab"),
-        Offer("", ("n0",)),
-        Offer("waits for nodes with free GPUs"),
+        Offer(Reason(Code.LIMIT, "waits for 1 matlab")),
+        Offer(NO_REASON, ("n0",)),
+        Offer(Reason(Code.RESOURCES, "waits for nodes with free GPUs")),
     ]
 
 

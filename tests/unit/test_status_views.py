@@ -10,6 +10,7 @@ from raccoon.metrics.host import Host
 from raccoon.model.job import NO_TASK, Job, Owner, Share
 from raccoon.model.node import Node, NodeState
 from raccoon.model.nodespec import parse_nodespec
+from raccoon.model.reason import Code, Reason
 from raccoon.model.request import JobRequest
 from raccoon.model.rules import Closure
 from raccoon.model.states import State
@@ -105,7 +106,8 @@ def test_a_name_of_markup_and_bytes_that_are_not_utf8_stays_text():
 
 
 def test_hidden_names_are_taken_out_of_why_a_job_waits():
-    state = snapshot(waiting=[job(1)], hide_names=True, why=lambda _: "its turn: ann of physics may plan one job")
+    reason = Reason(Code.LIMIT, "its turn: ann of physics may plan one job")
+    state = snapshot(waiting=[job(1)], hide_names=True, why=lambda _: reason)
     assert Jobs(state).row(job(1)).reason == "its turn: … of … may plan one job"
 
 
@@ -147,3 +149,22 @@ def test_a_host_that_is_only_monitored_has_a_page():
 def test_a_long_list_of_nodes_is_folded_or_cut_short():
     assert wording.node_set([f"n{number}" for number in range(1000)], 20) == "n[0-999]"
     assert wording.node_set([f"n{number}" for number in range(0, 128, 2)], 20) == "n[0,2,4,6] and 60 more"
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("cannot run /home/ann/secret: No such file or directory", "could not start: No such file or directory"),
+        ("no way into: /home/ann/secret", "could not start"),
+    ],
+)
+def test_a_failed_start_shows_no_path_however_it_is_worded(text, shown):
+    failed = job(1, state=State.FAILED, reason=Reason(Code.START_FAILED, text))
+    assert Jobs(snapshot()).row(failed).reason == shown
+    assert b"secret" not in pages.job(snapshot(), Query("job"), failed, [(NOW, "failed", text, Code.START_FAILED)])
+
+
+@pytest.mark.parametrize(("hide_names", "shown"), [(False, "no answer; also drained: by ann"), (True, "no answer")])
+def test_the_drain_of_a_node_that_is_down_is_hidden_with_the_names(hide_names, shown):
+    node = Node("n0", 0, 4, NodeState.DOWN, "no answer", drain_reason="by ann")
+    assert nodes.row_of(snapshot(hide_names=hide_names)._replace(nodes={"n0": node}), "n0").reason == shown

@@ -6,23 +6,25 @@ from typing import Any
 from raccoon.model.job import NO_TASK, Job
 from raccoon.model.job_lists import format_array, format_dependencies
 from raccoon.model.output import output_paths
+from raccoon.model.reason import Code, Reason
 from raccoon.model.states import State
 
 
-def summarise(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
+def summarise(job: Job, waiting_reasons: Mapping[str, Reason]) -> dict[str, Any]:
     """What a line of the queue's table shows."""
-    request, reason = job.request, job.reason.text
+    request, reason = job.request, job.reason
     if job.state is State.QUEUED and job.awaits_dependencies:
-        reason = f"waits for its dependency {format_dependencies(request.dependencies)[:200]}"
+        reason = Reason(Code.DEPENDENCY, f"waits for its dependency {format_dependencies(request.dependencies)[:200]}")
     elif job.state is State.QUEUED:
-        reason = waiting_reasons.get(job.id) or reason
+        reason = waiting_reasons.get(job.id, reason)
     return {
         "id": job.id,
         "name": request.name,
         "user": job.owner.user,
         "queue": request.current_queue,
         "state": str(job.state),
-        "reason": reason or None,
+        "reason": reason.text or None,
+        "reason_code": str(reason.code) or None,
         "processors": request.processors,
         "wall_seconds": request.wall_seconds,
         "task_nodes": job.task_nodes if job.shares else (),
@@ -31,7 +33,7 @@ def summarise(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def describe(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
+def describe(job: Job, waiting_reasons: Mapping[str, Reason]) -> dict[str, Any]:
     """What anyone may know of a job."""
     record = summarise(job, waiting_reasons)
     record["stdout"], record["stderr"] = output_paths(job)
@@ -44,7 +46,7 @@ def describe(job: Job, waiting_reasons: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def describe_fully(job: Job, waiting_reasons: Mapping[str, str], now: float) -> dict[str, Any]:
+def describe_fully(job: Job, waiting_reasons: Mapping[str, Reason], now: float) -> dict[str, Any]:
     request = job.request
     return describe(job, waiting_reasons) | {
         "array": request.array and format_array(request.array),

@@ -104,7 +104,8 @@ class Status:
 
     def _detail(self, caller: Caller, job: Job) -> dict[str, Any]:
         record = describe_fully(job, self._core.waiting_reasons, time.time())
-        record["events"] = [event._asdict() for event in stored_jobs.events(self._db, job)]
+        events = stored_jobs.events(self._db, job)
+        record["events"] = [{"at": one.at, "event": one.event, "detail": one.detail} for one in events]
         record["argv"] = submissions.argv(self._db, job.number) if caller.may_change(job) else None
         return record
 

@@ -140,7 +140,7 @@ class HostTable:
         if entry.source is None:
             return "no source has reported it since the restart"
         unexplained = "does not answer" if entry.source.nodes else "no longer reports it"
-        return entry.fault or f"{entry.source} {self._problems.get(entry.source, unexplained)}"
+        return entry.fault or f"{entry.source.name_in_reasons} {self._problems.get(entry.source, unexplained)}"
 
     def _update_rates(self, entry: _Entry, counters: Counters, at: float) -> None:
         if counters == entry.counters and entry.rates and not entry.repeated:

@@ -16,6 +16,13 @@ class Source(NamedTuple):
     def __str__(self) -> str:
         return f"the node daemon at {self.address}" if self.nodes else f"the source {self.address}"
 
+    @property
+    def name_in_reasons(self) -> str:
+        """Its name in a node's reason. It leaves out the node, so that nodes with one cause have one reason."""
+        if self.nodes and isinstance(self.address, HostPort):
+            return f"the node daemon on port {self.address.port}"
+        return str(self)
+
 
 def sources_of(settings: Settings, local_socket: Path) -> list[Source]:
     local = frozenset(name for entry in settings.nodes if entry.transport == "local" for name in entry.names)

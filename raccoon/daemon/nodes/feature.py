@@ -39,7 +39,7 @@ class NodeMethods:
                 jobs.setdefault(share.node, []).append(job.id)
         return [
             node._asdict()
-            | {"state": node.state.value, "reason": node.reason or None, "properties": sorted(node.properties)}
+            | {"state": node.state.value, "reason": node.full_reason or None, "properties": sorted(node.properties)}
             | {"cpus_used": used[node.name], "jobs": jobs.get(node.name, [])}
             | {"address": facts.address or None if (facts := self._inventory.facts.get(node.name)) else None}
             for node in self._inventory.nodes.values()

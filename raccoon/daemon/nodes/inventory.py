@@ -142,12 +142,13 @@ class Inventory:
             os=entry.os or facts.os,
             arch=entry.arch or facts.arch,
             transport=entry.transport,
+            drain_reason=self._stored[name].drained,
         )
 
     def _state(self, name: str, facts: NodeFacts) -> tuple[NodeState, str]:
         standing, drained = self._standing(name), self._stored[name].drained
         if standing.trouble or not facts.up:
-            return NodeState.DOWN, (standing.trouble or facts.reason) + (drained and f"; also drained: {drained}")
+            return NodeState.DOWN, standing.trouble or facts.reason
         if drained:
             return NodeState.DRAINED, drained
         if self.has_claim(name):

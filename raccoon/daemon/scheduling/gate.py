@@ -9,7 +9,7 @@ from raccoon.daemon.scheduling.from_settings import cluster_for, policy_for
 from raccoon.daemon.scheduling.outlook import Outlook
 from raccoon.model import transitions
 from raccoon.model.job import Job
-from raccoon.model.reason import Code, Reason
+from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import State
 from raccoon.sched.checks import Checks, shares_on
 from raccoon.sched.cluster import PREEMPTION, Cluster
@@ -43,10 +43,10 @@ class Gate:
             self._is_outdated = False
         return self._scheduler
 
-    def reason(self, job_id: str) -> str:
+    def reason(self, job_id: str) -> Reason:
         """What the latest pass found to keep a queued job waiting. Any thread may ask."""
         cohort = self._scheduler.backlog.cohort_of.get(job_id)
-        return cohort.reason if cohort else ""
+        return cohort.reason if cohort else NO_REASON
 
     def start(self, job: Job, task_nodes: Sequence[str]) -> None:
         """Start a job with one processor on each named node, in any order, or refuse with the cause."""

@@ -9,10 +9,11 @@ from raccoon.daemon.core import Core
 from raccoon.daemon.paced import Paced
 from raccoon.daemon.scheduling.gate import Gate
 from raccoon.daemon.worker import Timer
+from raccoon.model.reason import Code, Reason
 from raccoon.sched.planner import Decisions
 from raccoon.sched.profile import NEVER
 
-FOR_MAUI = "waits for Maui to start it"
+FOR_MAUI = Reason(Code.MAUI, "waits for Maui to start it")
 # Timers run on the monotonic clock, and start times on the wall clock, which may be set meanwhile.
 _LONGEST_SLEEP_SECONDS = 30.0
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from raccoon.daemon.core import Core
 from raccoon.model.job import Job, Owner
+from raccoon.model.reason import Code
 from raccoon.model.request import JobRequest
 from raccoon.model.rules import Quota
 from raccoon.model.text import suggestion
@@ -42,5 +43,6 @@ class Requests:
         quotas = []
         for name, amount in job.request.resources:
             limit = self._core.settings.resources.get(name, 0)
-            quotas.append(Quota(f"resource:{name}", amount, limit, f"{amount} of the site's {limit} {name}"))
+            label = f"{amount} of the site's {limit} {name}"
+            quotas.append(Quota(f"resource:{name}", amount, limit, label, Code.SITE_RESOURCE))
         return quotas

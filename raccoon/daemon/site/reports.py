@@ -13,6 +13,7 @@ from raccoon.daemon.core import Core
 from raccoon.daemon.methods import Caller
 from raccoon.daemon.scheduling.gate import Gate
 from raccoon.model.job import Job
+from raccoon.model.reason import NO_REASON
 from raccoon.policy.allocations import CUT_OFF
 from raccoon.sched.line import appointments, in_order
 
@@ -54,7 +55,7 @@ def _batchview(core: Core, gate: Gate, limit: int) -> str:
             "priority": place.priority,
             "flags": standing.flags if standing else (),
             "reason": f"{standing.cause}; {why}" if standing else why,
-            "waiting_reason": core.waiting_reasons.get(job.id),
+            "waiting_reason": core.waiting_reasons.get(job.id, NO_REASON).text or None,
         }
 
     jobs = [describe(job) for job in _best_jobs(core, gate, limit, now)]

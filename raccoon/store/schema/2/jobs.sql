@@ -6,6 +6,10 @@ ALTER TABLE jobs ADD COLUMN reason_by TEXT NOT NULL DEFAULT '';
 ALTER TABLE jobs ADD COLUMN batch_host TEXT NOT NULL DEFAULT '';
 ALTER TABLE jobs ADD COLUMN false_starts INTEGER NOT NULL DEFAULT 0;
 
+-- The code of the reason that an event's detail quotes. Only that of a failed start is worth finding in old events.
+ALTER TABLE events ADD COLUMN reason_code TEXT NOT NULL DEFAULT '';
+UPDATE events SET reason_code = 'start_failed' WHERE detail GLOB 'cannot *';
+
 -- In format 1 the master started every job.
 UPDATE jobs SET batch_host = '(master)' WHERE live AND state IN ('starting', 'running', 'suspended', 'cleanup');
 
