@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import ParamSpec, TypeVar
 
 from raccoon.model.errors import Fault, RaccoonError
+from raccoon.store import database
 from raccoon.system.processes import set_name
 
 P = ParamSpec("P")
@@ -101,14 +102,20 @@ class Worker:
         try:
             task()
         except Exception as error:
+            if database.is_damage(error):
+                self._log_storage_fault(now, f"a task failed: {database.DAMAGED}")
+                return
             if not (isinstance(error, RaccoonError) and error.code is Fault.STORAGE):
                 # Memory changes only after a commit, so one bad task need not cost every user the service.
                 log.exception("a task failed")
                 return
-            if now - self._storage_logged_at > 60:
-                self._storage_logged_at = now
-                log.error("%s; trying again until it works", error)
+            self._log_storage_fault(now, f"{error}; trying again until it works")
             if retry:
                 self.later(STORAGE_RETRY_SECONDS, task)
         finally:
             self._busy_since = None
+
+    def _log_storage_fault(self, now: float, message: str) -> None:
+        if now - self._storage_logged_at > 60:
+            self._storage_logged_at = now
+            log.error("%s", message)

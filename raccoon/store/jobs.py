@@ -128,6 +128,11 @@ def live(db: sqlite3.Connection, after: tuple[int, int] = (0, 0)) -> Iterator[Jo
     return _select(db, "WHERE live AND (number, task) > (?, ?) ORDER BY number, task", *after)
 
 
+def any_live(db: sqlite3.Connection) -> bool:
+    """Whether any job is unfinished. It works on every format, so also before a daemon has migrated the database."""
+    return db.execute("SELECT 1 FROM jobs WHERE live LIMIT 1").fetchone() is not None
+
+
 def recent(db: sqlite3.Connection, since: float, after: tuple[int, int] = (0, 0)) -> Iterator[Job]:
     """Unfinished jobs and those that ended since a time, in the order of their ids."""
     return _select(db, "WHERE (live OR ended_at >= ?) AND (number, task) > (?, ?) ORDER BY number, task", since, *after)

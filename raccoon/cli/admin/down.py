@@ -61,8 +61,11 @@ def _start_for_cancelling(chosen: Instance) -> dict[str, Any] | None:
 
     if not os.path.exists(chosen.database):
         return None
-    with contextlib.closing(database.open_for_reading(chosen.database)) as db:
-        if next(jobs.live(db), None) is None:
+    with (
+        contextlib.closing(database.open_for_reading(chosen.database)) as db,
+        database.storage_faults(f"cannot read {chosen.database}"),
+    ):
+        if not jobs.any_live(db):
             return None
     if chosen.kind == "system":
         raise RaccoonError("cannot cancel jobs while the daemon is away; `systemctl restart raccoon`, then try again")

@@ -90,15 +90,12 @@ def _database(instance: Instance) -> Iterator[Finding]:
             contextlib.closing(database.open_for_reading(instance.database)) as db,
             database.storage_faults(f"cannot read {instance.database}"),
         ):
-            verdict = db.execute("PRAGMA quick_check(1)").fetchone()[0]
+            database.verify(db, instance.database)
             waiting, trouble = outbox.backlog(db)
     except RaccoonError as error:
         yield "error", str(error)
         return
-    if verdict != "ok":
-        yield "error", f"{instance.database} is damaged ({verdict}); `raccoon backup --restore` brings back a backup"
-    else:
-        yield "ok", f"{instance.database} is sound"
+    yield "ok", f"{instance.database} is sound"
     if waiting:
         cause = f" ({trouble})" if trouble else ""
         yield "warning", f"the outbox holds {counted(waiting, 'message')}{cause}; `raccoon reload` tries again at once"

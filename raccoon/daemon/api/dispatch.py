@@ -14,6 +14,7 @@ from raccoon.daemon.core import Core
 from raccoon.daemon.methods import Caller
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.protocol import codec
+from raccoon.store import database
 from raccoon.system.sockets import Peer
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,9 @@ def _encode(outcome: Future[object]) -> bytes:
         return codec.encode_result(outcome.result())
     except RaccoonError as error:
         return codec.encode_fault(error)
-    except Exception:
+    except Exception as error:
+        if database.is_damage(error):
+            log.error("a call failed: %s", database.DAMAGED)
+            return codec.encode_fault(RaccoonError(database.DAMAGED, Fault.STORAGE))
         log.exception("a call failed")
         return codec.encode_fault(RaccoonError("the daemon failed on this call; its log has the cause", Fault.INTERNAL))
