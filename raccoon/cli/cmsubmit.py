@@ -77,6 +77,7 @@ def _submit() -> int:
         return 0
     connection = connect()
     if script is None:
+        fields["own_variables"] = list(variables)
         job = submission.prepare(argv, caller.own_environment() | variables, settle_begin(fields, options.quiet))
         return _hand_over(connection, lambda index, ids: job, 1, options)
     if options.interactive and len(script.steps) > 1:

@@ -82,6 +82,7 @@ class ScriptJobs:
             self._keep_counted_resources(connection, step, fields)
         if not step.command:
             fields = fields | {"script": os.fsdecode(to_bytes(self._copy(step)))}
+        fields = fields | {"own_variables": [*step.own_variables, *variables]}
         self._report()
         return submission.prepare(self._command(step), environment, settle_begin(fields, self._quiet))
 

@@ -53,7 +53,8 @@ class Client:
         """Submit a job, and return its id once it is on disk.
 
         `fields` are those of the XML-RPC method, such as `processors` and `wall_seconds`. The environment, working
-        directory and umask default to this process's. The daemon's notices are issued as warnings.
+        directory, umask and resource limits default to this process's. Variables of `environment` that differ from
+        this process's count as set for the job. The daemon's notices are issued as warnings.
         """
         answer = self._connection.call("submit", submission.prepare(argv, environment, fields))
         _warn(answer)

@@ -7,6 +7,7 @@ from typing import Any
 from raccoon.client import paths
 from raccoon.client.caller import Word, current_folder, current_umask, exact, own_environment
 from raccoon.model.errors import RaccoonError
+from raccoon.system.limits import soft_limits
 
 
 def resolve_paths(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,19 +30,30 @@ def exact_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def prepare(argv: Sequence[Word], environment: Mapping[str, str] | None, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The struct for the `submit` method."""
+    """The struct for the `submit` method.
+
+    Unless `fields` has `own_variables`, they are those of `environment` that differ from this process's.
+    """
     if isinstance(argv, str | bytes):
         raise RaccoonError("give the command as a list of words, such as ['sh', '-c', 'echo hello']")
-    variables = own_environment() if environment is None else dict(map(_decoded, environment.items()))
+    inherited = own_environment()
+    variables = inherited if environment is None else dict(map(_decoded, environment.items()))
+    own_variables = fields.get("own_variables")
+    if own_variables is None:
+        own_variables = [name for name, value in variables.items() if inherited.get(name) != value]
+    elif isinstance(own_variables, str | bytes):
+        raise RaccoonError("give own_variables as a list of names, such as ['OMP_NUM_THREADS']")
     job = resolve_paths({**fields, "workdir": fields.get("workdir") or current_folder()})
     job["argv"] = [os.fsdecode(word) for word in argv]
     search_path = variables.get("PATH", os.defpath)
     return {
         "umask": current_umask(),
+        "limits": soft_limits(),
         "token": os.urandom(16).hex(),
         **exact_fields(job),
         "argv": [exact(word) for word in argv],
         "environment": [exact(f"{name}={value}") for name, value in variables.items()],
+        "own_variables": [exact(name) for name in own_variables],
         "missing": [exact(sentence) for sentence in paths.missing_paths(job, search_path)],
         "missing_on_master": [exact(sentence) for sentence in paths.missing_step_program(job, search_path)],
     }

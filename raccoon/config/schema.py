@@ -10,6 +10,7 @@ from raccoon.config.scheduling import SchedulingKeys
 from raccoon.config.values import Seconds, Word
 from raccoon.config.web import Web
 from raccoon.config.wiki import Wiki
+from raccoon.model.job import Owner
 from raccoon.model.request import JobRequest
 
 
@@ -36,6 +37,13 @@ class Settings(MonitorKeys, PolicyKeys, SchedulingKeys, NodeKeys):
 
     def wrapper_for(self, queue: str) -> str | None:
         return (self.queues[queue].wrapper if queue in self.queues else None) or self.wrapper
+
+    def environment_for(self, owner: Owner, request: JobRequest) -> dict[str, str]:
+        """The variables that the site gives a job unless its submitter set them."""
+        # A later one prevails, so the group that the job runs under follows the user's others.
+        groups = (self.groups.get(group) for group in (*owner.groups, owner.group))
+        layers = (self, self.queues.get(request.queue), *groups, self.users.get(owner.user))
+        return {name: value for layer in layers if layer is not None for name, value in layer.environment.items()}
 
     def runs_on_node(self, request: JobRequest) -> bool:
         """Whether the job's program runs on its first node, and not on the master."""

@@ -100,7 +100,7 @@ def _chunk(step: Step, text: str) -> _Chunk:
         given.pop("host", "") or given.pop("vnode", ""),
     )
     if "ompthreads" in given:
-        step.variables["OMP_NUM_THREADS"] = str(values.count(given.pop("ompthreads")))
+        step.export(f"OMP_NUM_THREADS={values.count(given.pop('ompthreads'))}")
     for name, value in given.items():
         step.reading.ignore(f"the chunk's {name}={value}")
     return chunk

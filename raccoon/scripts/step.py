@@ -61,6 +61,7 @@ class Step:
         self.size = Size()
         self.lines: dict[str, int] = {}  # where a field or a counted resource was given
         self.variables: dict[str, str] = {}
+        self.own_variables: list[str] = []  # the names that the script exports, unlike those derived from it
         self.shell = ""
         self.command: list[str] = []  # in place of the script
         self.arguments: list[str] = []
@@ -113,6 +114,7 @@ class Step:
         name, has_value, value = entry.partition("=")
         if not name:
             raise RaccoonError(f"{entry[:40]!r} has no variable's name; write NAME=VALUE")
+        self.own_variables.append(name)
         if has_value:
             self.variables[name] = value
         elif name not in self.reading.environment:

@@ -11,6 +11,7 @@ from raccoon.model.nodespec import NodeSpec, parse_nodespec
 from raccoon.model.request import MAX_SCRIPT_BYTES, Array, Dependency, JobRequest
 from raccoon.model.text import to_bytes
 from raccoon.model.units import MAX_DURATION_SECONDS, MAX_SIZE_BYTES
+from raccoon.system.limits import LARGEST, RESOURCES, UNLIMITED
 
 MAX_PROCESSORS = 10_000_000
 # The kernel's limit on one argument or variable.
@@ -41,6 +42,12 @@ def _must(holds: Callable[[Any], object], message: str) -> AfterValidator:
     return AfterValidator(validate)
 
 
+def _limit_name(name: str) -> str:
+    if name not in RESOURCES:
+        raise ValueError(f"expected one of {', '.join(RESOURCES)}")
+    return name
+
+
 def _variables(value: Any) -> Any:
     """A struct cannot have every name, so a list of NAME=VALUE is taken too."""
     return [f"{name}={item}" for name, item in value.items()] if isinstance(value, dict) else value
@@ -61,6 +68,7 @@ MailAddresses = Annotated[
 JobId = Annotated[str, StringConstraints(max_length=40), Field(coerce_numbers_to_str=True)]
 Seconds = Annotated[int, Field(ge=0, le=MAX_DURATION_SECONDS)]
 MailEvent = Literal["begin", "end", "abort", "requeue", "suspend"]
+LimitName = Annotated[Name, AfterValidator(_limit_name)]
 Index = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -129,6 +137,8 @@ class SubmitFields(RequestFields):
     script: Annotated[str, _text(MAX_SCRIPT_BYTES, may_hold_nul=True)] | None = None
     dialect: Literal["", "pbs", "sge", "loadleveler", "lsf", "slurm"] = ""
     umask: Annotated[int, Field(ge=0, le=0o777)] = 0o022
+    limits: dict[LimitName, Annotated[int, Field(ge=UNLIMITED, le=LARGEST)]] = {}
+    own_variables: tuple[Word, ...] = ()
     group: Name = ""
     array: ArrayFields | None = None
     interactive: bool = False

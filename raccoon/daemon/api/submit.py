@@ -9,6 +9,7 @@ from typing import Any
 from raccoon.daemon.api.admission import admit, faults_of
 from raccoon.daemon.api.fields import SubmitFields
 from raccoon.daemon.api.job_cap import JobCap
+from raccoon.daemon.api.payload_checks import PayloadChecks
 from raccoon.daemon.api.records import describe_fully
 from raccoon.daemon.core import Core
 from raccoon.daemon.dependencies import Dependencies
@@ -29,6 +30,7 @@ _SUBMITTED_HELD = Reason(Code.HELD, "submitted held; `cmalter --release` lets it
 class Submitter:
     def __init__(self, core: Core, dependencies: Dependencies, cap: JobCap) -> None:
         self._core, self._dependencies, self._cap = core, dependencies, cap
+        self._checks = PayloadChecks(core)
 
     def submit(self, caller: Caller, job: SubmitFields) -> Future[dict[str, Any]]:
         self._refuse_root(caller)
@@ -72,13 +74,16 @@ class Submitter:
             faults += fields.missing
         if faults:
             raise RaccoonError("\n".join(faults))
+        payload = _payload(fields)
+        self._checks.require_executable_size(owner, request, payload)
+        notices += self._checks.notices(owner, request, payload)
         if request.dependencies:
             request = request._replace(dependencies=self._dependencies.resolve(owner, request))
         if fields.dry_run:
             preview = describe_fully(Job("ID", 0, NO_TASK, owner, request, 0), {}, 0)
             return {"id": None, "notices": notices, "job": preview}
         with core.ledger.change() as change:
-            number = submissions.add(change.db, owner, request, _payload(fields), change.now, fields.token)
+            number = submissions.add(change.db, owner, request, payload, change.now, fields.token)
             first = Job("", number, NO_TASK, owner, request, change.now, awaits_dependencies=bool(request.dependencies))
             if fields.hold:
                 first = transitions.hold(first, "user", _SUBMITTED_HELD)
@@ -132,7 +137,9 @@ def _exists(group: str) -> bool:
 def _payload(fields: SubmitFields) -> Payload:
     pairs = (entry.partition("=") for entry in fields.environment)
     environment = {name: value for name, _, value in pairs if name}
-    return Payload(fields.argv, environment, fields.umask, None if fields.script is None else to_bytes(fields.script))
+    script = None if fields.script is None else to_bytes(fields.script)
+    own_variables = tuple(name for name in dict.fromkeys(fields.own_variables) if name in environment)
+    return Payload(fields.argv, environment, fields.umask, script, fields.limits, own_variables)
 
 
 def install(core: Core, dependencies: Dependencies, cap: JobCap) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from raccoon.config.schema import Settings
 from raccoon.daemon.core import Core
 from raccoon.daemon.nodes import job_files
 from raccoon.launch.spool import Attempt
@@ -43,7 +42,9 @@ _ADDED_VARIABLE = "RACCOON_JOB_ADDED"
 def build_environment(core: Core, job: Job, attempt: Attempt, tag: str, given: Mapping[str, str]) -> dict[str, str]:
     given, _ = with_foreign_variables(job, given, attempt.path)
     dropped = {*_JOB_VARIABLES, _ADDED_VARIABLE, *given.get(_ADDED_VARIABLE, "").split()}
-    environment = _site_defaults(core.settings, job) | {name: given[name] for name in given if name not in dropped}
+    environment = core.settings.environment_for(job.owner, job.request) | {
+        name: given[name] for name in given if name not in dropped
+    }
     nodes = [core.inventory.nodes[share.node] for share in job.shares]
     defaults = _MPI_DEFAULTS | (_LOCAL_MPI_DEFAULTS if all(node.transport == "local" for node in nodes) else {})
     added = {name: value for name, value in defaults.items() if name not in environment}
@@ -68,10 +69,3 @@ def build_environment(core: Core, job: Job, attempt: Attempt, tag: str, given: M
     if "PWD" in environment:
         environment["PWD"] = job.request.workdir
     return environment
-
-
-def _site_defaults(settings: Settings, job: Job) -> dict[str, str]:
-    # A later one prevails, so the group that the job runs under follows the user's others.
-    groups = (settings.groups.get(group) for group in (*job.owner.groups, job.owner.group))
-    layers = (settings, settings.queues.get(job.request.queue), *groups, settings.users.get(job.owner.user))
-    return {name: value for layer in layers if layer is not None for name, value in layer.environment.items()}
