@@ -1,5 +1,6 @@
 """The nodes that bpsh, bpstat and bpcp can name, and BProc's way of naming them."""
 
+import contextlib
 import json
 import os
 import re
@@ -38,7 +39,9 @@ def whole_cluster(patient: bool = True) -> Allocation:
     from raccoon import instance
     from raccoon.client.connection import RETRY_SECONDS, Connection
 
-    return _decode(Connection(instance.selected(), RETRY_SECONDS * patient).call("node_map"))
+    # Left to the collector, it could be closed in a forked step, where its descriptor is by then another file's.
+    with contextlib.closing(Connection(instance.selected(), RETRY_SECONDS * patient)) as connection:
+        return _decode(connection.call("node_map"))
 
 
 def _decode(fields: dict[str, list[list[object]]]) -> Allocation:
