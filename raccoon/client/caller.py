@@ -7,6 +7,8 @@ from raccoon.model.text import from_bytes
 
 Word = str | bytes | os.PathLike[str]
 
+_original_environment: dict[str, str] | None = None
+
 
 def exact(word: Word) -> str:
     """The word's bytes in the daemon's form of text, whatever this process's locale."""
@@ -23,12 +25,34 @@ def current_folder() -> str:
     return logical if os.path.abspath(logical) == logical and os.path.realpath(logical) == real else real
 
 
+def _parse_environment(block: bytes) -> dict[str, str]:
+    """Parse the contents of /proc/PID/environ. As for getenv, the first of a repeated name counts."""
+    environment: dict[str, str] = {}
+    for entry in os.fsdecode(block).split("\0"):
+        name, equals, value = entry.partition("=")
+        if equals:
+            environment.setdefault(name, value)
+    return environment
+
+
+def set_own_environment(block: bytes) -> None:
+    """Record the environment that a command's script was started with, given as in /proc/PID/environ."""
+    global _original_environment
+    _original_environment = _parse_environment(block)
+
+
 def own_environment() -> dict[str, str]:
-    """The process's variables, less the one that Python adds when it finds itself in the C locale."""
+    """Return the variables to pass to a job or a step.
+
+    In a command they are its caller's, and `os.environ` is not (see `raccoon.cli.wrapper`). In any other program they
+    are the process's, less the one that Python adds when it finds itself in the C locale.
+    """
+    if _original_environment is not None:
+        return dict(_original_environment)
     environment = dict(os.environ)
     if environment.get("LC_CTYPE") == "C.UTF-8":
         with open("/proc/self/environ", "rb") as file:
-            given = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
+            given = _parse_environment(file.read())
         del environment["LC_CTYPE"]
         if "LC_CTYPE" in given:
             environment["LC_CTYPE"] = given["LC_CTYPE"]

@@ -2,14 +2,12 @@
 
 import re
 import shutil
-import tomllib
 
 import pytest
 
 from raccoon.cli.raccoon import SUBCOMMANDS
-from tests.harness import ROOT, need
-
-COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+from raccoon.cli.wrapper import COMMANDS
+from tests.harness import need
 
 
 @pytest.fixture(scope="module")

@@ -4,14 +4,11 @@ import argparse
 import os
 import pathlib
 import shlex
-import sys
 
 from raccoon.cli.command import Parser, say
 from raccoon.cli.shims import MARK, SHIMS, is_shim
+from raccoon.cli.wrapper import standalone_script
 from raccoon.model.errors import RaccoonError
-
-# The longest `#!` line that every supported kernel reads whole.
-_LONGEST_FIRST_LINE = 127
 
 
 def build_parser() -> Parser:
@@ -31,19 +28,10 @@ def execute(options: argparse.Namespace) -> int:
         raise RaccoonError(f"{folder} already has a {' and a '.join(taken)} that is not Raccoon's; name another folder")
     folder.mkdir(parents=True, exist_ok=True)
     for path in paths:
-        source = f"{_first_lines()}\n{MARK}\nfrom raccoon.cli.shims.{path.name} import main\n\nmain()\n"
-        path.write_bytes(os.fsencode(source))
+        path.write_bytes(os.fsencode(standalone_script(f"shims.{path.name}:main", MARK)))
         mode = path.stat().st_mode
         path.chmod(mode | (mode & 0o444) >> 2)
         print(path)
     if str(folder) not in os.get_exec_path():
         say(f"to use them: export PATH={shlex.quote(str(folder))}:$PATH")
     return 0
-
-
-def _first_lines() -> str:
-    line = f"#!{sys.executable}"
-    if len(line.split()) == 1 and len(os.fsencode(line)) <= _LONGEST_FIRST_LINE:
-        return line
-    # A command to sh, and a string to Python.
-    return f"#!/bin/sh\n'''exec' {shlex.quote(sys.executable)} \"$0\" \"$@\"\n'''"
