@@ -1,19 +1,23 @@
 #!/usr/bin/env python3
-"""A master and three nodes on this machine, each in its own namespaces, with real sshd and `raccoon node`.
+"""A master and its nodes on this machine, each in its own namespaces, with real sshd and `raccoon node`.
 
-    sudo .venv/bin/python tools/cluster.py                 a shell on the master, as the user ann
+    sudo .venv/bin/python tools/cluster.py                 a shell on the master of three nodes, as the user ann
     sudo .venv/bin/python tools/cluster.py bpstat          one command there
+    sudo .venv/bin/python tools/cluster.py --nodes 200     up to 1,000 nodes, at about 60 MB of memory each
 
 It uses the SSH and PAM files of conf/. Its network leads nowhere else, the machine's own accounts and /etc are left
 alone, and it is gone when the shell exits. The hosts share a folder; each has its own /tmp, /run and processes.
+The master keeps its RACCOON_HOME on a disk, which survives a reboot. A node has no disk unless it is given one.
 """
 
 import contextlib
+import ipaddress
 import json
 import os
 import pathlib
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,15 +25,34 @@ import time
 
 import psutil
 
+
+def _node_names(count):
+    return tuple(f"n{number}" for number in range(count))
+
+
+def _addresses(nodes):
+    first = ipaddress.ip_address("10.77.0.1")
+    return {name: str(first + index) for index, name in enumerate(("master", *nodes))}
+
+
+def _settings(count):
+    # Polling hundreds of nodes every second would take all of a small machine.
+    polling = f"supermon: {{interval: {max(1, count // 20)}s}}"
+    return f"administrators: [ops]\n{polling}\nnodes:\n  - {{names: 'n[0-{count - 1}]', cpus: 2}}\n"
+
+
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 BIN = pathlib.Path(sys.executable).parent
 HOME = "/run/raccoon"
-NODES = ("n0", "n1", "n2")
-ADDRESSES = {name: f"10.77.0.{index + 1}" for index, name in enumerate(("master", *NODES))}
+# NODES, ADDRESSES and SETTINGS are those of a cluster of the default size.
+NODES = _node_names(3)
+ADDRESSES = _addresses(NODES)
+# The Host line of conf/ssh-raccoon.conf matches names up to n999, and a bridge has 1,023 ports.
+MOST_NODES = 1000
 # Each user has the group of its name, and ann is in physics too. ops is an administrator.
 IDS = {"ann": 61001, "ben": 61002, "ops": 61003}
 PHYSICS_GID = 61010
-SETTINGS = "administrators: [ops]\nsupermon: {interval: 1s}\nnodes:\n  - {names: 'n[0-2]', cpus: 2}\n"
+SETTINGS = _settings(len(NODES))
 OWN_IN_ETC = ("passwd", "group", "hosts", "ssh", "pam.d")
 SSHD_BASICS = ("UsePAM yes", "HostKey /etc/ssh/ssh_host_ed25519_key")
 PROGRAMS = ("sshd", "ssh", "ssh-keygen", "ip", "nft", "unshare", "nsenter", "setpriv")
@@ -48,21 +71,89 @@ def lacks():
     return "a Python that other users can read" if subprocess.run(as_another, capture_output=True).returncode else None
 
 
-def _wait(condition, what):
-    deadline = time.monotonic() + _DEADLINE_SECONDS
+def _wait(condition, what, seconds=_DEADLINE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what()}")
         time.sleep(0.05)
 
 
+def _hold(namespaces, script, owner, cwd="/"):
+    """Make namespaces, and run a script in them. They last until the input of the returned process is closed."""
+    holder = subprocess.Popen(
+        ["unshare", *namespaces, "bash", "-ec", "\n".join([*script, "echo ready; read"])],
+        cwd=cwd,
+        env={"PATH": PATH},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    with holder.stdout:
+        if holder.stdout.readline() != b"ready\n":
+            _release(holder)
+            raise RuntimeError(f"cannot make the namespaces of {owner}")
+    return holder
+
+
+def _release(holder):
+    holder.stdin.close()
+    holder.wait()
+
+
+class Switch:
+    """A bridge in a network namespace of its own, so that it outlasts any host."""
+
+    def __init__(self):
+        self._holder = _hold(["--net"], ["ip link add lan up type bridge"], "the switch")
+
+    def plug(self, host, address):
+        """Give a host that has just booted its eth0."""
+        # The same hardware address after a reboot, as a real machine has.
+        hardware = "02:00:" + ipaddress.ip_address(address).packed.hex(":")
+        self.unplug(host)
+        self._sh(f"ip link add {_port(host)} up master lan type veth peer eth0 address {hardware} netns {host.pid}")
+        host.sh(f"ip addr add {address}/16 dev eth0; ip link set eth0 up")
+
+    def unplug(self, host):
+        self._sh(f"ip link del {_port(host)} 2>/dev/null || true")
+
+    def close(self):
+        _release(self._holder)
+
+    def _sh(self, script):
+        enter = ["nsenter", f"--target={self._holder.pid}", "--net"]
+        subprocess.run([*enter, "sh", "-ec", script], env={"PATH": PATH}, check=True)
+
+
+def _port(host):
+    # To `ip`, a bare "master" is a keyword.
+    return f"to-{host.name}"
+
+
 class Host:
-    def __init__(self, name, folder):
-        self.name, self._folder = name, folder
+    def __init__(self, name, folder, installation=None):
+        self.name, self._folder, self._installation = name, folder, installation
         self.etc = folder / "etc" / name
         self.key = self.etc / "ssh" / "ssh_host_ed25519_key"
+        self.disk = None  # where the real machine sees its RACCOON_HOME, on or off, if it has a disk
         self._holder = None
         self._daemons = {}
+
+    @property
+    def is_on(self):
+        return self._holder is not None
+
+    @property
+    def bin(self):
+        """The directory of Raccoon's commands."""
+        return self._installation / "bin" if self._installation else BIN
+
+    def add_disk(self):
+        """Keep this host's RACCOON_HOME across reboots, from its next boot on."""
+        self.disk = self._folder / "disks" / self.name
+        self.disk.mkdir(parents=True, exist_ok=True)
+        self.disk.chmod(0o755)
 
     def write(self, name, *lines):
         """A file in this host's /etc, under one of OWN_IN_ETC."""
@@ -70,7 +161,8 @@ class Host:
         (self.etc / name).write_text("".join(f"{line}\n" for line in lines))
 
     def boot(self):
-        kept = [path for path in (self._folder, ROOT, pathlib.Path(sys.prefix)) if path.is_relative_to("/tmp")]
+        shared = (self._folder, ROOT, pathlib.Path(sys.prefix), self._installation)
+        kept = [path for path in shared if path and path.is_relative_to("/tmp")]
         script = [
             f"hostname {self.name}; ip link set lo up",
             *(f"mount --bind {entry} /etc/{entry}" for entry in OWN_IN_ETC),
@@ -84,28 +176,23 @@ class Host:
             "cat /proc/sys/kernel/random/uuid > /run/boot_id",
             "mount --bind /run/boot_id /proc/sys/kernel/random/boot_id",
             "if [ -d /dev/input ]; then mount -t tmpfs tmpfs /dev/input; fi",
-            # As process 1, bash reaps orphans. The host lasts until its input closes.
-            f"mkdir /run/sshd {HOME}; echo ready; read",
+            f"mkdir /run/sshd {HOME}",
         ]
+        if self.disk:
+            script.append(f"mount --bind {shlex.quote(str(self.disk))} {HOME}")
+        # As process 1, bash reaps orphans.
         namespaces = ["--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        self._holder = subprocess.Popen(
-            ["unshare", *namespaces, "bash", "-ec", "\n".join(script)],
-            cwd=self.etc,
-            env={"PATH": PATH},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
-        if self._holder.stdout.readline() != b"ready\n":
-            raise RuntimeError(f"cannot make the namespaces of {self.name}")
-        self.pid = psutil.Process(self._holder.pid).children()[0].pid
+        holder = _hold(namespaces, script, self.name, cwd=self.etc)
+        self.pid = psutil.Process(holder.pid).children()[0].pid
         self.root = pathlib.Path(f"/proc/{self.pid}/root")
+        self._holder = holder
 
     def prefix(self, user="root", cwd="/"):
         """The words that run the rest of a command on this host."""
         enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts", "--ipc", "--pid"]
         become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups"]
-        variables = [f"HOME={self._folder / user}", f"USER={user}", f"RACCOON_HOME={HOME}", f"PATH={PATH}"]
+        path = f"{self.bin}:{PATH}" if self._installation else PATH
+        variables = [f"HOME={self._folder / user}", f"USER={user}", f"RACCOON_HOME={HOME}", f"PATH={path}"]
         return [*enter, *become, "env", "-C", str(cwd), *variables]
 
     def sh(self, script):
@@ -122,16 +209,36 @@ class Host:
                 start_new_session=True,
             )
 
+    def is_running(self, *words):
+        """Whether what `start` started is still there."""
+        return words in self._daemons and self._daemons[words].poll() is None
+
     def kill(self, *words):
         """Kill what `start` started, with signal 9."""
+        self._end(words, signal.SIGKILL)
+
+    def stop(self, *words):
+        """Send TERM to what `start` started, and return its exit status."""
+        return self._end(words, signal.SIGTERM)
+
+    def _end(self, words, number):
         daemon = self._daemons.pop(words)
-        for child in psutil.Process(daemon.pid).children():
-            child.kill()
-        daemon.wait()
+        # It is the child of nsenter, which may not have forked yet.
+        while daemon.poll() is None:
+            if children := psutil.Process(daemon.pid).children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    children[0].send_signal(number)
+                break
+        return daemon.wait(_DEADLINE_SECONDS)
 
     def processes(self):
-        """As the real machine sees them."""
-        own, found = os.readlink(f"/proc/{self.pid}/ns/pid"), []
+        """As the real machine sees them. A host that is off has none."""
+        if not self.is_on:
+            return []
+        try:
+            own, found = os.readlink(f"/proc/{self.pid}/ns/pid"), []
+        except OSError:
+            return []  # another thread has just powered it off
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 if os.readlink(f"/proc/{process.pid}/ns/pid") == own and process.status() != psutil.STATUS_ZOMBIE:
@@ -139,28 +246,39 @@ class Host:
         return found
 
     def power_off(self):
-        if self._holder is not None:
-            self._holder.communicate()
-            for daemon in self._daemons.values():
-                daemon.wait()
+        """Kill every process at once. Their connections are closed, unless `Machines.unplug` came first."""
+        holder, daemons = self._holder, self._daemons
         self._holder, self._daemons = None, {}
+        if holder is not None:
+            _release(holder)
+            for daemon in daemons.values():
+                daemon.wait()
 
 
 class Machines:
     """Hosts with accounts, host keys and a network between them, on which nothing is set up or running."""
 
-    def __init__(self):
+    def __init__(self, nodes=3, disks=(), installation=None):
+        """`disks` names the nodes that have one. `installation` is a virtual environment to use in place of this."""
+        if not 1 <= nodes <= MOST_NODES:
+            raise ValueError(f"a cluster has from 1 to {MOST_NODES} nodes, not {nodes}")
+        self.node_names = _node_names(nodes)
+        self.addresses = _addresses(self.node_names)
         self.folder = pathlib.Path(tempfile.mkdtemp(prefix="raccoon-cluster-", dir="/tmp"))
         self.folder.chmod(0o755)
-        self.hosts = {name: Host(name, self.folder) for name in ADDRESSES}
+        self.hosts = {name: Host(name, self.folder, installation) for name in self.addresses}
         self.master = self.hosts["master"]
+        for name in ("master", *disks):
+            self.hosts[name].add_disk()
+        self._switch = None
 
     def __enter__(self):
         (self.folder / "logs").mkdir()
         self._write_accounts()
+        names = [f"{address} {name}" for name, address in self.addresses.items()]
         for host in self.hosts.values():
             shutil.copytree("/etc/pam.d", host.etc / "pam.d")
-            host.write("hosts", "127.0.0.1 localhost", *(f"{address} {name}" for name, address in ADDRESSES.items()))
+            host.write("hosts", "127.0.0.1 localhost", *names)
             host.key.parent.mkdir()
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", host.key], check=True)
         return self
@@ -168,6 +286,8 @@ class Machines:
     def __exit__(self, *_):
         for host in self.hosts.values():
             host.power_off()
+        if self._switch is not None:
+            self._switch.close()
         shutil.rmtree(self.folder)
 
     def _write_accounts(self):
@@ -185,21 +305,17 @@ class Machines:
             host.write("group", *group)
 
     def boot(self, name):
-        """The master comes first, since it holds the switch."""
-        host = self.hosts[name]
-        host.boot()
-        if host is self.master:
-            host.sh(f"ip link add lan type bridge; ip addr add {ADDRESSES[name]}/24 dev lan; ip link set lan up")
-            return
-        on_master = ["nsenter", f"--target={self.master.pid}", "--net", "sh", "-ec"]
-        # The same hardware address after a reboot, as a real machine has.
-        address = f"02:00:00:00:00:0{NODES.index(name)}"
-        cable = f"ip link add {name} up master lan type veth peer eth0 address {address} netns {host.pid}"
-        subprocess.run([*on_master, f"ip link del {name} 2>/dev/null || true; {cable}"], env={"PATH": PATH}, check=True)
-        host.sh(f"ip addr add {ADDRESSES[name]}/24 dev eth0; ip link set eth0 up")
+        """Start a host with a new boot id, and connect it to the switch."""
+        self._switch = self._switch or Switch()
+        self.hosts[name].boot()
+        self._switch.plug(self.hosts[name], self.addresses[name])
+
+    def unplug(self, name):
+        """Take a host's cable away until its next boot. Then others hear nothing of its power-off, as in life."""
+        self._switch.unplug(self.hosts[name])
 
     def cut_off(self, name):
-        """Drop every packet to and from a node, without a word to either side."""
+        """Drop every packet to and from a node or the master, without a word to either side."""
         chains = (
             f"chain {hook} {{ type filter hook {hook} priority 0; {side} eth0 drop; }}"
             for hook, side in (("input", "iifname"), ("output", "oifname"))
@@ -216,16 +332,19 @@ class Machines:
 class Cluster(Machines):
     """The machines, with host-based SSH, the PAM check and Raccoon's daemons."""
 
-    def up(self, settings=SETTINGS):
-        """Returns once every node takes jobs."""
+    conf = ROOT / "conf"
+
+    def up(self, settings=None):
+        """Start every host, and return once every node takes jobs. The default is SETTINGS, for this many nodes."""
+        count = len(self.node_names)
         self._set_up_logins()
-        self.boot("master")
-        self.master.start(shutil.which("sshd", path=PATH), "-De")
-        for name in NODES:
+        self._boot_with_sshd("master")
+        for name in self.node_names:
             self.power_on(name)
-        self.configure(settings)
+        self.configure(_settings(count) if settings is None else settings)
         self.master.start("raccoon", "serve")
-        _wait(lambda: self._states() == ["up"] * len(NODES), lambda: f"the nodes to come up\n{self.logs()}")
+        seconds = _DEADLINE_SECONDS + 2 * count
+        _wait(lambda: self._states() == ["up"] * count, lambda: f"the nodes to come up\n{self.logs()}", seconds)
         return self
 
     def configure(self, settings):
@@ -236,41 +355,63 @@ class Cluster(Machines):
         return [node["state"] for node in json.loads(listing.stdout)["nodes"]] if listing.returncode == 0 else None
 
     def power_on(self, name):
+        """Boot a node or the master, and start its daemons. It does not wait for them to answer."""
+        host = self._boot_with_sshd(name)
+        if host is self.master:
+            host.start("raccoon", "serve")
+        else:
+            host.sh(f"echo master > {HOME}/master")
+            host.start("raccoon", "node")
+
+    def _boot_with_sshd(self, name):
         self.boot(name)
-        host = self.hosts[name]
-        host.sh(f"echo master > {HOME}/master")
-        host.start(shutil.which("sshd", path=PATH), "-De")
-        host.start("raccoon", "node")
+        self.hosts[name].start(shutil.which("sshd", path=PATH), "-De")
+        return self.hosts[name]
 
     def _set_up_logins(self):
         (self.folder / "root" / ".shosts").write_text("master root\n")
         keys = [f"{name} {host.key.with_suffix('.pub').read_text().strip()}" for name, host in self.hosts.items()]
-        admit = _conf("pam-raccoon").replace("/opt/raccoon/bin/", f"/usr/bin/env RACCOON_HOME={HOME} {BIN}/")
+        commands = f"/usr/bin/env RACCOON_HOME={HOME} {self.master.bin}/"
+        admit = _conf("pam-raccoon", self.conf).replace("/opt/raccoon/bin/", commands)
+        client, server = _conf("ssh-raccoon.conf", self.conf), _conf("sshd-raccoon.conf", self.conf)
         pam = ["auth required pam_deny.so", "account required pam_unix.so", "session required pam_unix.so"]
         for host in self.hosts.values():
             host.write("ssh/ssh_known_hosts", *keys)
-            host.write("ssh/shosts.equiv", *ADDRESSES)
-            host.write("ssh/ssh_config", _conf("ssh-raccoon.conf"), "Host *", "KexAlgorithms curve25519-sha256")
-            host.write("ssh/sshd_config", _conf("sshd-raccoon.conf"), *SSHD_BASICS)
+            host.write("ssh/shosts.equiv", *self.addresses)
+            host.write("ssh/ssh_config", client, "Host *", "KexAlgorithms curve25519-sha256")
+            host.write("ssh/sshd_config", server, *SSHD_BASICS)
             host.write("pam.d/raccoon", admit)
             host.write("pam.d/sshd", *pam, *["account include raccoon"] * (host is not self.master))
 
 
-def _conf(name):
-    return (ROOT / "conf" / name).read_text()
+def _conf(name, folder=ROOT / "conf"):
+    return (folder / name).read_text()
+
+
+def _take_node_count(words):
+    """Split a leading `--nodes N` from the command."""
+    if words and words[0].startswith("--nodes="):
+        words = [*words[0].split("=", 1), *words[1:]]
+    if words[:1] != ["--nodes"]:
+        return len(NODES), words
+    if len(words) < 2 or not words[1].isdecimal() or not 1 <= int(words[1]) <= MOST_NODES:
+        sys.exit(f"tools/cluster.py: --nodes takes a number from 1 to {MOST_NODES}")
+    return int(words[1]), words[2:]
 
 
 def main(command):
+    count, command = _take_node_count(command)
     if command[:1] in (["-h"], ["--help"]):
         print(__doc__)
         return 0
     if missing := lacks():
         sys.exit(f"tools/cluster.py needs {missing}")
     os.umask(0o022)
-    with Cluster() as cluster:
+    with Cluster(count) as cluster:
         cluster.up()
         if not command:
-            print("You are ann, on the master of n0, n1 and n2. Try: cmsubmit -I -p 6 -t 5 bpsh -p hostname")
+            nodes = f"n[0-{count - 1}]" if count > 1 else "n0"
+            print(f"You are ann, on the master of {nodes}. Try: cmsubmit -I -p {2 * count} -t 5 bpsh -p hostname")
         prefix = cluster.master.prefix("ann", cluster.folder / "ann")
         environment = {"PATH": PATH, "LANG": "C.UTF-8", "TERM": os.environ.get("TERM", "dumb")}
         return subprocess.run([*prefix, *(command or ["bash"])], env=environment).returncode
