@@ -1,180 +1,185 @@
-"""Clients submit and cancel while the daemon, the launcher and shepherds are killed with signal 9 at random moments."""
+"""Running a crash campaign: users work on the SSH cluster while faults strike it, and then the evidence is gathered."""
 
 import contextlib
 import email
-import os
+import email.policy
 import random
 import re
 import subprocess
-import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import psutil
 
-from raccoon.client import Client, Fault, RaccoonError
-from tools.crash.check import Evidence, Submission
+from raccoon.client import Client, RaccoonError
+from tools import cluster as namespaces
+from tools.crash.evidence import Evidence, Kind, Mail
+from tools.crash.faults import NODE_TIMEOUT_SECONDS, Injector, plan
+from tools.crash.users import PATIENCE_SECONDS, User, Workplace
 
-_BIN = Path(sys.executable).parent
-_CLIENTS = 3
-_MOST_UNFINISHED = 24
-_PATIENCE_SECONDS = 120
-_MARK = "CRASH_CAMPAIGN_JOB"
-_NAMES = {"launcher": ("rc-launcher",), "shepherd": ("rc-shepherd", "rc-idle")}
-_JOB = """
-echo $RACCOON_JOB_ID >> starts/$1
-[ $4 = stray ] && (setsid sleep 3600 &)
-[ $4 = step ] && bpsh sleep $2 || sleep $2
-: > finishes/$1
-exit $3
+_NODES = 4
+_NODE_WITH_DISK = "n3"
+_SETTINGS = f"""
+nodes: [{{names: 'n[0-{_NODES - 1}]', cpus: 6}}]
+node_timeout: {NODE_TIMEOUT_SECONDS}s
+kill_grace: 1s
+supermon: {{interval: 1s}}
 """
+# The file appears whole or not at all, whenever the power goes.
+_SENDMAIL = '#!/bin/sh\nfile=$(mktemp -p {mails}) && cat > "$file" && mv "$file" "$file.eml"\n'
+_SECONDS_PER_FAULT = 0.72
+# A fault that has no victim waits, and this many kinds may be tried ahead of it.
+_KINDS_TRIED = 4
+_VICTIM_SECONDS = 45
+_SETTLE_SECONDS = 60
+_HOME = namespaces.HOME[1:]
+_LEFTOVER_DIRECTORIES = {
+    "spool entry": (f"{_HOME}/spool/*", f"{_HOME}/hosts/*/spool/*"),
+    "job directory": (f"{_HOME}/jobs/*",),
+    "scratch directory": ("tmp/raccoon-job-*",),
+}
 
 
-class Campaign:
-    def __init__(self, folder: Path, seed: int) -> None:
-        self._folder, self._home, self._seed = folder, folder / "home", seed
-        self._submissions: list[Submission] = []
-        self._stopping = threading.Event()
-        self._environment = {"PATH": f"{_BIN}:{os.defpath}", "RACCOON_HOME": str(self._home)}
-        self.kills: Counter[str] = Counter()
-        for name in ("home", "starts", "finishes", "mails"):
-            (folder / name).mkdir()
-        sendmail = folder / "sendmail"
-        sendmail.write_text(f'#!/bin/sh\ncat > "$(mktemp -p {folder}/mails)"\n')
+def run(
+    faults: int, seed: int, kinds: Iterable[Kind] = Kind, on_fault: Callable[[], object] = lambda: None
+) -> Evidence:
+    """Raise a cluster, run a campaign on it, and take it down. The seed fixes the choices but not the timing."""
+    chance = random.Random(seed)
+    with namespaces.Cluster(_NODES, disks=[_NODE_WITH_DISK]) as cluster:
+        return _Campaign(cluster, seed, chance).run(plan(faults, kinds, chance), on_fault)
+
+
+class _Campaign:
+    def __init__(self, cluster: namespaces.Cluster, seed: int, chance: random.Random) -> None:
+        self._cluster, self._chance = cluster, chance
+        self._workplace = Workplace(cluster.folder / "work")
+        self._users = [User(name, cluster.master, self._workplace, seed) for name in namespaces.IDS]
+        self._injector = Injector(cluster, chance, before_power_off=self._save_diskless_logs)
+        self._mail_directory = cluster.folder / "mails"
+        self._logs: dict[str, str] = {}
+        self._mishaps: list[str] = []
+
+    def run(self, planned: list[Kind], on_fault: Callable[[], object]) -> Evidence:
+        self._mail_directory.mkdir()
+        sendmail = self._cluster.folder / "sendmail"
+        sendmail.write_text(_SENDMAIL.format(mails=self._mail_directory))
         sendmail.chmod(0o755)
-        (self._home / "raccoon.yaml").write_text(
-            f"nodes: [{{names: 'n[0-1]', transport: local, cpus: 4}}]\nkill_grace: 1s\nmail: {{sendmail: {sendmail}}}\n"
-        )
-
-    def run(self, kills: int, on_kill: Callable[[], object] = lambda: None) -> Evidence:
-        self._start_daemon()
-        try:
-            with ThreadPoolExecutor(_CLIENTS) as pool:
-                clients = [pool.submit(self._use, number) for number in range(_CLIENTS)]
+        self._cluster.up(f"{_SETTINGS}mail: {{sendmail: {sendmail}}}\n")
+        stopping = threading.Event()
+        with Client(self._cluster.master.disk, retry_seconds=PATIENCE_SECONDS) as client:
+            self._run_a_job_on_every_node(client)
+            with ThreadPoolExecutor(len(self._users)) as pool:
+                working = [pool.submit(user.work, stopping) for user in self._users]
                 try:
-                    chance = random.Random(self._seed)
-                    while self.kills.total() < kills and not any(client.done() for client in clients):
-                        if self._kill_one(chance):
-                            on_kill()
+                    with contextlib.closing(self._injector):
+                        self._inject(planned, working, on_fault)
                 finally:
-                    self._stopping.set()
-                for client in clients:
-                    client.result()
-            return self._gather()
-        finally:
-            self._daemon.kill()
-            self._daemon.wait()
-            for process in self._processes():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-
-    def _start_daemon(self) -> None:
-        with (self._folder / "daemon.log").open("ab") as log:
-            self._daemon = subprocess.Popen([_BIN / "raccoon", "serve"], env=self._environment, stderr=log)
-
-    def _client(self) -> Client:
-        return Client(self._home, retry_seconds=_PATIENCE_SECONDS)
-
-    def _await_daemon(self) -> None:
-        _wait_until((self._home / "up").exists)
-        with self._client() as client:
-            client.status()
-
-    def _use(self, number: int) -> None:
-        chance = random.Random(f"{self._seed} {number}")
-        own: list[Submission] = []
-        self._await_daemon()
-        with self._client() as client:
-            while not self._stopping.wait(chance.uniform(0, 0.1)):
-                if own and chance.random() < 0.1:
-                    _cancel(client, chance.choice(own[-8:]))
-                elif len(client.jobs()) < _MOST_UNFINISHED:
-                    own.append(Submission(f"c{number}-{len(own)}", chance.choice([0, 0, 1, 42, 255])))
-                    self._submissions.append(own[-1])
-                    self._submit(client, own[-1], chance)
-
-    def _submit(self, client: Client, submission: Submission, chance: random.Random) -> None:
-        seconds, kind = chance.choice([0, 0, 0.05, 0.3, 1]), chance.choice(["plain"] * 5 + ["stray", "stray", "step"])
-        submission.job_id = client.submit(
-            ["sh", "-c", _JOB, "job", submission.key, str(seconds), str(submission.exit_code), kind],
-            environment=self._environment | {_MARK: submission.key},
-            name=submission.key,
-            processors=chance.choice([1, 1, 1, 2, 5]),
-            wall_seconds=3600,
-            workdir=self._folder,
-            stdout=os.devnull,
-            join="oe",
-        )
-
-    def _kill_one(self, chance: random.Random) -> bool:
-        # Mostly a daemon at work is hit, and sometimes one that is still recovering.
-        if chance.random() < 0.85:
-            self._await_daemon()
-        time.sleep(chance.uniform(0, 0.4))
-        victim = chance.choice(["daemon", "launcher", "shepherd"])
-        if victim == "daemon":
-            self._daemon.kill()
-            self._daemon.wait()
-            self._start_daemon()
-        else:
+                    stopping.set()
+            self._mishaps += [f"a user gave up: {error!r}" for user in working if (error := user.exception())]
             try:
-                chance.choice([process for process in self._processes() if process.name() in _NAMES[victim]]).kill()
-            except (IndexError, psutil.NoSuchProcess):
-                return False
-        self.kills[victim] += 1
-        return True
+                self._settle(client)
+                jobs, nodes = [client.job(job["id"]) for job in client.jobs(since=0)], client.nodes()
+            except RaccoonError as error:
+                self._mishaps.append(f"the master cannot list its jobs: {error}")
+                jobs, nodes = [], []
+        return self._gather(jobs, nodes)
 
-    def _processes(self, variable: str = "RACCOON_HOME") -> list[psutil.Process]:
-        """Only this campaign's own."""
-        return [
-            process
-            for process in psutil.process_iter(["environ"], ad_value=None)
-            if (environment := process.info["environ"] or {}).get("RACCOON_HOME") == str(self._home)
-            and variable in environment
-        ]
+    def _inject(self, planned: list[Kind], working: list[Future[None]], on_fault: Callable[[], object]) -> None:
+        # By a timetable, so that time spent waiting for a victim is made up for.
+        due_at = last_at = time.monotonic()
+        while planned and not any(user.done() for user in working):
+            time.sleep(max(0.1, due_at - time.monotonic()))
+            if kind := next(filter(self._injector.inject, list(dict.fromkeys(planned))[:_KINDS_TRIED]), None):
+                planned.remove(kind)
+                on_fault()
+                last_at = time.monotonic()
+                due_at += self._chance.uniform(0, 2 * _SECONDS_PER_FAULT)
+            elif time.monotonic() - last_at > _VICTIM_SECONDS:
+                break
+        self._mishaps += [f"{count} faults of kind {kind} were never made" for kind, count in Counter(planned).items()]
 
-    def _gather(self) -> Evidence:
-        spool = self._home / "spool"
-        with self._client() as client:
-            _wait_until(lambda: not client.jobs())
-            jobs = client.jobs(since=0)
-            # Mail goes in order, so once this job's is in, so are all the others.
-            last = client.submit(["true"], processors=1, wall_seconds=60, workdir=self._folder, name="last")
-            _wait_until(lambda: last in self._mails() and len(os.listdir(spool)) == 1)
-            cpus_used = sum(node["cpus_used"] for node in client.nodes())
+    def _run_a_job_on_every_node(self, client: Client) -> None:
+        self._users[0].submit_to_every_node(_NODES)
+        _wait_until(lambda: not client.jobs(), _SETTLE_SECONDS)
+
+    def _settle(self, client: Client) -> None:
+        """Wait for the cluster to become idle, whole and clean. What does not is left for the checker to report."""
+        self._injector.restart_dead_daemons()
+        if _wait_until(lambda: not client.jobs() and all(node["state"] == "up" for node in client.nodes())):
+            # Mail goes in order, so a message that is repeated arrives before this job's.
+            self._run_a_job_on_every_node(client)
+        ended = {job["id"] for job in client.jobs(since=0)} - {job["id"] for job in client.jobs()}
+        _wait_until(lambda: ended <= {mail.job_id for mail in self._mails()}, _SETTLE_SECONDS / 2)
+        _wait_until(lambda: not any(leftovers(self._cluster)), _SETTLE_SECONDS / 2)
+        self._injector.restart_dead_daemons()
+
+    def _gather(self, jobs: list[dict[str, Any]], nodes: list[dict[str, Any]]) -> Evidence:
+        health = subprocess.run(
+            [*self._cluster.master.prefix(), "raccoon", "status"],
+            env={"PATH": namespaces.PATH},
+            capture_output=True,
+            text=True,
+        )
+        for host in self._cluster.hosts.values():
+            self._save_logs(host, "last")
+        self._logs |= {path.name: path.read_text(errors="replace") for path in self._cluster.folder.glob("logs/*")}
         return Evidence(
-            submissions=self._submissions,
+            node_timeout_seconds=NODE_TIMEOUT_SECONDS,
+            faults=self._injector.faults,
+            submissions=[submission for user in self._users for submission in user.submissions],
             jobs=jobs,
-            starts={path.name: runs for path in self._folder.glob("starts/*") if (runs := path.read_text().split())},
-            finishes=set(os.listdir(self._folder / "finishes")),
+            runs=self._workplace.runs(),
+            stdout=self._workplace.output("out"),
+            stderr=self._workplace.output("err"),
             mails=self._mails(),
-            shepherds_killed=self.kills["shepherd"],
-            cpus_used=cpus_used,
-            processes_left=[str(process) for process in self._processes(_MARK)],
-            spool_left=[path.name for path in spool.iterdir() if path.is_dir()],
+            nodes=nodes,
+            health_complaint=f"{health.stdout}{health.stderr}".strip() if health.returncode else "",
+            leftovers=list(leftovers(self._cluster)),
+            logs=self._logs,
+            mishaps=[*self._mishaps, *self._injector.mishaps, *(text for u in self._users for text in u.mishaps)],
         )
 
-    def _mails(self) -> list[str]:
-        subjects = (email.message_from_bytes(path.read_bytes())["Subject"] for path in self._folder.glob("mails/*"))
-        return [match[1] for subject in subjects if (match := re.search(r"[Jj]ob (\d+)", subject or ""))]
+    def _save_diskless_logs(self, host: namespaces.Host) -> None:
+        if not host.disk:
+            self._save_logs(host, f"until-{time.time():.0f}")
+
+    def _save_logs(self, host: namespaces.Host, label: str) -> None:
+        home = host.root / _HOME
+        for pattern in ("logs/*.log*", "hosts/*/*.log*", "hosts/*/logs/*.log*", "hosts/*/spool/*.log*"):
+            for path in home.glob(pattern):
+                name = "-".join((host.name, label, *path.relative_to(home).parts))
+                self._logs[name] = path.read_text(errors="replace")
+
+    def _mails(self) -> list[Mail]:
+        mails = []
+        for path in self._mail_directory.glob("*.eml"):
+            message = email.message_from_bytes(path.read_bytes(), policy=email.policy.default)
+            if match := re.search(r"Job (\d+) \(.*\) (.*)", message["Subject"] or ""):
+                mails.append(Mail(match[1], match[2], str(message["Message-ID"]), path.stat().st_mtime))
+        return sorted(mails, key=lambda mail: mail.delivered_at)
 
 
-def _cancel(client: Client, submission: Submission) -> None:
-    assert submission.job_id is not None
-    submission.cancelled = True
-    try:
-        client.cancel(submission.job_id)
-    except RaccoonError as error:
-        if error.code not in (Fault.WRONG_STATE, Fault.NOT_FOUND):
-            raise
+def leftovers(cluster: namespaces.Cluster) -> Iterator[str]:
+    """Yield every process and directory of a job that is still on any host."""
+    for name, host in cluster.hosts.items():
+        for process in host.processes():
+            with contextlib.suppress(psutil.Error):
+                if process.uids().real in namespaces.IDS.values() or process.name() in ("rc-shepherd", "rc-step"):
+                    yield f"a process is left on {name}: {process.name()}: {' '.join(process.cmdline())}"
+        for what, patterns in _LEFTOVER_DIRECTORIES.items():
+            for path in (path for pattern in patterns for path in host.root.glob(pattern)):
+                if path.is_dir():
+                    yield f"a {what} is left on {name}: /{path.relative_to(host.root)}"
 
 
-def _wait_until(condition: Callable[[], object]) -> None:
-    """Giving up is left for the checker to report."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.1)
+def _wait_until(condition: Callable[[], object], seconds: float = _SETTLE_SECONDS) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
+    return True
