@@ -115,10 +115,11 @@ class _JobCheck:
     def _about_result(self) -> Iterator[str]:
         job, submission = self._job, self._submission
         last = self._runs[-1] if self._runs else None
-        # A release without codes gives no exit code where it knows of an outside cause, or else 255.
-        code = job.get("reason_code", "exit_status" if job["exit_code"] is not None else _OUTSIDE_CAUSES[0])
         has_ended = last is not None and last.has_ended
         is_own_status = has_ended and job["exit_code"] == submission.exit_code
+        # A release without codes gives no exit code for an outside cause, or else 255.
+        seems_outside = job["exit_code"] in (None, _STEP_FAILED) and not is_own_status
+        code = job.get("reason_code", "node_down" if seems_outside else "exit_status")
         has_failed_step = submission.form is Form.BPSH or (last is not None and last.step_status is not None)
         blames_step = code == "exit_status" and job["exit_code"] == _STEP_FAILED and has_failed_step
         if job["state"] == "cancelled":
