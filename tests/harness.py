@@ -184,6 +184,9 @@ class Site:
                 continue
         return found
 
+    def named(self, name):
+        return [process for process in self.processes() if process.info["name"] == name]
+
     def close(self):
         self.client.close()
         while leftovers := self.processes():

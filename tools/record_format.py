@@ -19,8 +19,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from raccoon.client import Client
-from raccoon.shepherd import records
 from raccoon.store.database import FORMAT
+from raccoon.system import processes
 
 TARGET = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / f"format-{FORMAT}"
 SETTINGS = """\
@@ -72,18 +72,19 @@ def record(home: Path) -> None:
     ends, dies = (home / "spool" / f"{job_id}.1" for job_id in fill(client, raccoon))
     jobs = [client.job(job["id"]) for job in client.jobs(since=0)]
     os.kill(client.status()["pid"], signal.SIGKILL)
-    until((ends / records.EXIT).exists)
+    until((ends / "exit").exists)
     shutil.rmtree(TARGET, ignore_errors=True)
-    kept = (records.CLAIMED, records.EXIT, "format", ends.name, dies.name)
+    kept = ("claimed", "exit", "lease", "format", ends.name, dies.name)
     shutil.copytree(home / "spool", TARGET / "spool", ignore=lambda _, names: set(names) - set(kept))
     (TARGET / "raccoon.yaml").write_text(SETTINGS)
     (TARGET / "jobs.json").write_text("[\n" + ",\n".join(map(json.dumps, jobs)) + "\n]\n")
     with contextlib.closing(sqlite3.connect(home / "state" / "raccoon.db")) as db:
         (TARGET / "database.sql").write_text("\n".join([*db.iterdump(), f"PRAGMA user_version = {FORMAT};", ""]))
     # As after a reboot, so that the recorded pids mean nothing on the machine that runs the test.
-    for claim in TARGET.glob(f"spool/*/{records.CLAIMED}"):
-        tag, _, process = claim.read_text().split(maxsplit=2)
-        claim.write_text(f"{tag} another-boot {process}")
+    for path in TARGET.glob("spool/*/*"):
+        text = path.read_text().replace(processes.boot_id(), "another-boot")
+        # The recording's own directories mean nothing there either.
+        path.write_text(text.replace(str(home), "/nonexistent").replace("/tmp/raccoon-job", "/nonexistent/raccoon-job"))
 
 
 if __name__ == "__main__":

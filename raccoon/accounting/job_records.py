@@ -38,7 +38,7 @@ def records_of(
             yield "A", format_fields({"reason": after.reason.text})
     if before.state is State.CLEANUP and after.state is not State.CLEANUP:
         # A job that waits again has forgotten its run, all but the use, which is complete only now.
-        run = before._replace(usage=after.usage)
+        run = before._replace(usage=after.usage, shares=before.original_shares or before.shares)
         state = after.state.value if after.state in FINAL else "requeued"
         fields = _start_fields(run, server, events(run)) | _end_fields(run, state)
         yield "E" if after.state in FINAL else "R", format_fields(fields)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from raccoon.cli import node_lists
 from raccoon.cli.command import REFUSED, Parser, run
-from raccoon.model.lease import Allocation, Place
+from raccoon.model.allocation import Allocation, Place
 
 # In the C locale, tar's patterns match any bytes.
 _PREAMBLE = r"""

@@ -13,8 +13,8 @@ from raccoon.cli import node_lists
 from raccoon.cli.command import Parser, positive, run, say
 from raccoon.cli.remote_command import exit_as, launch_here, run_on
 from raccoon.client.caller import exact
+from raccoon.model.allocation import Allocation
 from raccoon.model.errors import RaccoonError
-from raccoon.model.lease import Allocation
 from raccoon.model.text import TYPOGRAPHIC_DASHES
 from raccoon.remote.output import Layout
 
@@ -95,7 +95,9 @@ def execute(words: list[str]) -> NoReturn:
     allocation = job or node_lists.whole_cluster()
     places = node_lists.select_some("all" if nodes is None else nodes, allocation)
     unused = os.devnull if options.no_streams else None
-    files = tuple(exact(path) if path else unused for path in (options.stdin, options.stdout, options.stderr))
+    stdin, stdout, stderr = (
+        exact(path) if path else unused for path in (options.stdin, options.stdout, options.stderr)
+    )
     layout = Layout(
         options.whole_lines,
         options.prefix,
@@ -104,8 +106,9 @@ def execute(words: list[str]) -> NoReturn:
         options.buffer_bytes,
     )
     started = time.monotonic()
-    launch = launch_here(command)._replace(files=files)
-    status = run_on(allocation, places, launch, layout, reads_input=not options.no_input and files[0] is None)
+    launch = launch_here(command)
+    launch = launch._replace(program=launch.program._replace(stdin=stdin, stdout=stdout, stderr=stderr))
+    status = run_on(allocation, places, launch, layout, reads_input=not options.no_input and stdin is None)
     if options.timed:
         say(f"took {time.monotonic() - started:.3f} s")
     exit_as(status)

@@ -10,8 +10,8 @@ from typing import Any
 from raccoon.cli import node_lists
 from raccoon.cli.command import Parser, connect, print_json, run
 from raccoon.cli.table import print_table
+from raccoon.model.allocation import Allocation, Place
 from raccoon.model.errors import RaccoonError
-from raccoon.model.lease import Allocation, Place
 from raccoon.model.node import MASTER_NUMBER
 from raccoon.node_names import fold
 

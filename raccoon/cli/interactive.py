@@ -1,48 +1,45 @@
-"""`cmsubmit -I`: wait for the job, take its terminal from its shepherd, and relay until it ends."""
+"""`cmsubmit -I`: wait for the job, and join this terminal to the job's through a step on its batch host."""
 
 import contextlib
 import os
-import select
 import signal
-import socket
 import termios
 import time
 import tty
-from collections.abc import Iterator
 from typing import Any
 
+from raccoon.cli import node_lists
 from raccoon.cli.command import say
-from raccoon.cli.raw_terminal import raw_terminal
 from raccoon.cli.waiting import exit_status
-from raccoon.client import listing, remote
+from raccoon.client import listing
 from raccoon.client.connection import Connection
-from raccoon.protocol.frames import read_chunk, write_all
-from raccoon.shepherd.records import TERMINAL
-from raccoon.system import sockets
+from raccoon.model.allocation import Allocation, Place
+from raccoon.model.node import MASTER_NUMBER
+from raccoon.model.program import Program
+from raccoon.protocol.frames import Launch
+from raccoon.remote.fanout import Fanout
+from raccoon.remote.output import Layout
+from raccoon.remote.terminal import raw_terminal
 
-_ATTACH_PAUSE_SECONDS = 0.02
-_LINE_BYTES = 4000  # a terminal drops what passes 4,095 bytes in a line
-_END_OF_INPUT = b"\x04"
+_POLL_SECONDS = 0.02
 
 
 def attach(connection: Connection, job_id: str, quiet: bool) -> int:
-    if connection.master:
-        remote.attach(connection.master, connection.instance, job_id, quiet)
+    """Use the job's terminal until the job ends. Returns the command's exit status."""
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    shepherd = None
     try:
         if not quiet and connection.call("wait", [job_id], 1, 1, "start"):
             say(f"job {job_id} is waiting for its nodes; Ctrl-C cancels it")
-        listing.wait_for(connection, [job_id], until="start")
-        if shepherd := _reach_shepherd(connection, job_id):
-            with shepherd:
-                _use_terminal(shepherd)
+        terminal = _await_terminal(connection, job_id)
     except KeyboardInterrupt:
-        # Once attached, closing the socket is the hang-up that ends the job.
-        if shepherd is None:
-            connection.call("cancel", [job_id])
+        connection.call("cancel", [job_id])
         raise
+    # From here on, losing the step is the hang-up that ends the job.
+    failure = terminal and _relay(connection, node_lists.decode(terminal["allocation"]), terminal["lease"])
+    if failure and _look_up(connection, job_id)["state"] == "starting":
+        say(f"cannot reach the job's terminal: {failure}")
+        connection.call("cancel", [job_id])
     listing.wait_for(connection, [job_id])
     job = _look_up(connection, job_id)
     if job["state"] != "completed" and (job["state"] != "failed" or job["exit_code"] is None):
@@ -54,76 +51,33 @@ def _look_up(connection: Connection, job_id: str) -> dict[str, Any]:
     return next(listing.each_job(connection, {"ids": [job_id], "detail": True}))
 
 
-def _reach_shepherd(connection: Connection, job_id: str) -> socket.socket | None:
-    """None if the job ended without getting that far."""
-    while (job := _look_up(connection, job_id))["state"] in ("queued", "starting"):
-        with contextlib.suppress(FileNotFoundError, ConnectionRefusedError, PermissionError):
-            return sockets.connect(connection.instance.spool / f"{job_id}.{job['attempt']}" / TERMINAL)
-        time.sleep(_ATTACH_PAUSE_SECONDS)
-    return None
-
-
-def _use_terminal(shepherd: socket.socket) -> None:
-    _, descriptors, _, _ = socket.recv_fds(shepherd, 1, 1)
-    for master in descriptors:
-        with _mirroring(master):
-            shepherd.sendall(b"!")
-            hung_up = _relay(master)
-        if hung_up:
-            raise KeyboardInterrupt
-        # Closing either sooner would be a hang-up, and the program may only have closed its streams.
-        with contextlib.suppress(ConnectionResetError):
-            shepherd.recv(1)
-        os.close(master)
-
-
-@contextlib.contextmanager
-def _mirroring(master: int) -> Iterator[None]:
-    """Give the job's terminal this one's modes and size, and let every key through to it."""
-    if not os.isatty(0):
-        modes = termios.tcgetattr(master)
-        modes[tty.IFLAG] &= ~(termios.ICRNL | termios.IXON)
-        modes[tty.LFLAG] &= ~(termios.ECHO | termios.ISIG | termios.IEXTEN)
-        modes[tty.CC][termios.VERASE] = modes[tty.CC][termios.VKILL] = b"\0"
-        modes[tty.OFLAG] &= ~termios.ONLCR
-        termios.tcsetattr(master, termios.TCSANOW, modes)
-        yield
-        return
-
-    def copy_size(*_: object) -> None:
-        with contextlib.suppress(termios.error):
-            termios.tcsetwinsize(master, termios.tcgetwinsize(0))
-
-    with raw_terminal() as modes:
-        termios.tcsetattr(master, termios.TCSANOW, modes)
-        signal.signal(signal.SIGWINCH, copy_size)
-        copy_size()
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGWINCH, signal.SIG_DFL)
-
-
-def _relay(master: int) -> bool:
-    """Until the job closes its terminal. Returns whether the user's own terminal went away first."""
-    os.set_blocking(master, False)
-    from_terminal, input_open, typed = os.isatty(0), True, b""
+def _await_terminal(connection: Connection, job_id: str) -> dict[str, Any] | None:
+    """Wait until the job's shepherd offers its terminal. None if the job ended without getting that far."""
     while True:
-        sources = [master, 0] if input_open and not typed else [master]
-        # A shell that is still starting discards an end of input, so it is offered again while the job is quiet.
-        readable, writable, _ = select.select(sources, [master] if typed else [], [], None if input_open else 0.2)
-        if master in readable:
-            if not (output := read_chunk(master)):
-                return False
-            write_all(1, output)
-        if writable:
-            with contextlib.suppress(OSError):
-                typed = typed[os.write(master, typed) :]
-        if 0 in readable and not (typed := read_chunk(0, _LINE_BYTES)):
-            if from_terminal:
-                return True
-            input_open = False
-        elif 0 in readable and not from_terminal and not typed.endswith(b"\n"):
-            typed += _END_OF_INPUT  # within a line, it hands over what there is
-        if not (input_open or readable or typed):
-            typed = _END_OF_INPUT
+        listing.wait_for(connection, [job_id], until="start")
+        if terminal := connection.call("terminal", job_id):
+            return dict(terminal)
+        if not connection.call("wait", [job_id], -1, 0):
+            return None
+        time.sleep(_POLL_SECONDS)
+
+
+def _relay(connection: Connection, allocation: Allocation, lease_id: str) -> str:
+    """Run the step that holds the job's terminal. Returns why it could not be run, if it could not."""
+    daemon = "node" if allocation.places else "master"
+    argv = [allocation.python, "-I", "-m", "raccoon.remote.terminal", allocation.home, daemon, lease_id]
+    launch = Launch(Program(argv, {"RACCOON_HOME": allocation.home}, "/", 0o077, {}, pinned=False), merged=True)
+    if allocation.places:
+        place = allocation.places[0]
+        launch = launch._replace(lease=allocation.lease, node=place.name)
+    else:
+        place = Place(connection.master, MASTER_NUMBER, "ssh") if connection.master else node_lists.MASTER
+    with contextlib.ExitStack() as stack:
+        if os.isatty(0):
+            modes = stack.enter_context(raw_terminal())
+            keys = [key if isinstance(key, int) else ord(key) for key in modes[tty.CC]]
+            launch = launch._replace(terminal=([*modes[: tty.CC], keys], termios.tcgetwinsize(0)))
+        fanout = Fanout(allocation, [(place, launch)], Layout())
+        fanout.run(reads_input=True, on_end=lambda _: None, keeps_open=False)
+    (remote,) = fanout.remotes
+    return remote.fault or (f"its relay on {place.name} ended with status {remote.status}" if remote.status else "")

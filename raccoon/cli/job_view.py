@@ -70,6 +70,7 @@ def print_detail(job: Record) -> None:
             ("Errors", job["stderr"] if job["stderr"] != job["stdout"] else None),
             ("Processors", str(job["processors"]) + (f" as {job['nodespec']}" if job["nodespec"] else "")),
             ("Nodes", _nodes(job)),
+            ("Batch host", job.get("batch_host")),
             ("Not before", local_time(job["begin_at"])),
             ("Depends on", ",".join(":".join([entry["type"], *entry["jobs"]]) for entry in job["dependencies"])),
             *_use(job),

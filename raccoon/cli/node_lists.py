@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
+from raccoon.model.allocation import AGENT_FILE, Allocation, Place
 from raccoon.model.errors import RaccoonError
-from raccoon.model.lease import AGENT_FILE, Allocation, Place
 from raccoon.model.node import MASTER_NUMBER, NodeState
 from raccoon.model.text import suggestion
 from raccoon.node_names import expand, fold, terms_of
@@ -28,7 +28,7 @@ def own_allocation() -> Allocation | None:
         return None
     try:
         with open(f"{job_folder()}/{AGENT_FILE}", "rb") as file:
-            return _decode(json.loads(file.readlines()[-1]))
+            return decode(json.loads(file.readlines()[-1]))
     except FileNotFoundError:
         raise RaccoonError(
             f"RACCOON_NODEFILE names the files of a job that has ended, or is on another host ({job_folder()})"
@@ -41,10 +41,10 @@ def whole_cluster(patient: bool = True) -> Allocation:
 
     # Left to the collector, it could be closed in a forked step, where its descriptor is by then another file's.
     with contextlib.closing(Connection(instance.selected(), RETRY_SECONDS * patient)) as connection:
-        return _decode(connection.call("node_map"))
+        return decode(connection.call("node_map"))
 
 
-def _decode(fields: dict[str, list[list[object]]]) -> Allocation:
+def decode(fields: dict[str, list[list[object]]]) -> Allocation:
     allocation = Allocation(**fields)  # type: ignore[arg-type]
     return allocation._replace(places=[Place(*place) for place in allocation.places])
 

@@ -1,4 +1,4 @@
-"""Running a command on nodes as if it ran here: what bpsh, bpcp, the MPI agent and `--on-node` share."""
+"""Running a command on nodes as if it ran here: what bpsh, srun and the MPI agent share."""
 
 import os
 import resource
@@ -9,25 +9,27 @@ from typing import NoReturn
 
 from raccoon.cli import node_lists
 from raccoon.client.caller import current_folder, current_umask, exact, own_environment
+from raccoon.model.allocation import Allocation, Place
 from raccoon.model.errors import RaccoonError
-from raccoon.model.lease import Allocation, Place
+from raccoon.model.program import Program
 from raccoon.model.text import printable
 from raccoon.protocol.frames import Launch, write_all
 from raccoon.protocol.ssh import MASTER_VARIABLE
 from raccoon.remote.fanout import ABNORMAL, Fanout, Remote
 from raccoon.remote.output import Layout
+from raccoon.system.limits import soft_limits
 
 
 def launch_here(argv: Sequence[str]) -> Launch:
-    """The command with this process's environment, folder and umask."""
-    return Launch(
+    """The command with this process's environment, directory, umask and resource limits."""
+    program = Program(
         argv=[exact(word) for word in argv],
         environment={exact(name): exact(value) for name, value in own_environment().items()},
         workdir=exact(current_folder()),
         umask=current_umask(),
-        folder=exact(node_lists.job_folder()),
-        merged=os.path.sameopenfile(1, 2),
+        limits=soft_limits(),
     )
+    return Launch(program, merged=os.path.sameopenfile(1, 2))
 
 
 def run_on(
@@ -47,7 +49,7 @@ def run_on(
         raise RaccoonError(f"{near.name} can be reached only from the master itself")
     runs = [(place, _for_place(launch, allocation, place, rank)) for rank, place in enumerate(places)]
     for (_, each), more in zip(runs, variables, strict=False):
-        each.environment.update(more)
+        each.program.environment.update(more)
 
     def on_end(remote: Remote) -> None:
         assert remote.status is not None
@@ -68,7 +70,8 @@ def _for_place(launch: Launch, allocation: Allocation, place: Place, rank: int) 
     if place.transport != "local":
         variables[MASTER_VARIABLE] = allocation.master
     node = "" if place is node_lists.MASTER else place.name
-    return launch._replace(environment=launch.environment | variables, lease=allocation.lease, node=node)
+    program = launch.program._replace(environment=launch.program.environment | variables)
+    return launch._replace(program=program, lease=allocation.lease, node=node)
 
 
 def exit_as(status: int) -> NoReturn:

@@ -3,10 +3,10 @@
 import os
 import socket
 import sys
-from typing import NoReturn
 
 from raccoon.instance import Instance
 from raccoon.model.errors import Fault, RaccoonError
+from raccoon.model.program import TAG_VARIABLE
 from raccoon.protocol import node_socket, ssh
 
 _GREETING_SECONDS = 60
@@ -34,7 +34,7 @@ def connect(master: str, instance: Instance, timeout_seconds: float) -> socket.s
         try:
             # In its own session, so that it is still there to cancel a job after Ctrl-C.
             process = subprocess.Popen(
-                ssh.command(master, line),
+                ssh.command(master, line, reads_user_settings=TAG_VARIABLE not in os.environ),
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=errors,
@@ -69,11 +69,3 @@ def _is_greeted(connection: socket.socket) -> bool:
     except OSError:
         return False
     return heard.endswith(ssh.GREETING)
-
-
-def attach(master: str, instance: Instance, job_id: str, quiet: bool) -> NoReturn:
-    """An interactive job's terminal is on the master, so this process becomes an ssh that attaches to it there."""
-    words = str(instance.home), job_id, "quiet" if quiet else "loud"
-    line = ssh.module_line(sys.executable, "raccoon.cli.remote_attach", *words)
-    sys.stdout.flush()
-    os.execvp("ssh", ssh.command(master, line, terminal=os.isatty(0)))

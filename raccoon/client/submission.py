@@ -32,7 +32,8 @@ def exact_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
 def prepare(argv: Sequence[Word], environment: Mapping[str, str] | None, fields: Mapping[str, Any]) -> dict[str, Any]:
     """The struct for the `submit` method.
 
-    Unless `fields` has `own_variables`, they are those of `environment` that differ from this process's.
+    Unless `fields` has `own_variables`, they are those of `environment` that differ from this process's,
+    other than Raccoon's own.
     """
     if isinstance(argv, str | bytes):
         raise RaccoonError("give the command as a list of words, such as ['sh', '-c', 'echo hello']")
@@ -40,7 +41,8 @@ def prepare(argv: Sequence[Word], environment: Mapping[str, str] | None, fields:
     variables = inherited if environment is None else dict(map(_decoded, environment.items()))
     own_variables = fields.get("own_variables")
     if own_variables is None:
-        own_variables = [name for name, value in variables.items() if inherited.get(name) != value]
+        changed = (name for name, value in variables.items() if inherited.get(name) != value)
+        own_variables = [name for name in changed if not name.startswith("RACCOON_")]
     elif isinstance(own_variables, str | bytes):
         raise RaccoonError("give own_variables as a list of names, such as ['OMP_NUM_THREADS']")
     job = resolve_paths({**fields, "workdir": fields.get("workdir") or current_folder()})

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from raccoon.config.values import FullPath, NodeNames, Seconds, Section, Size, Variables, Word, from_text
 from raccoon.model.errors import RaccoonError
-from raccoon.model.node_policy import Availability, HookPrograms, NodePolicy, Window
+from raccoon.model.node_policy import Availability, HookPrograms, NodePolicy, OwnerAction, Window
 from raccoon.policy.hours import parse_window
 
 
@@ -62,7 +62,7 @@ class Available(Section):
             self.max_load or 0,
             self.free_memory,
             self.free_swap,
-            self.action,
+            OwnerAction(self.action),
         )
 
 

@@ -7,9 +7,10 @@ import os
 
 from raccoon import __version__
 from raccoon.config.loading import load_settings
-from raccoon.daemon import accounting, api, arrays, history, mail, maui, monitor, reconcile, scheduling, web
+from raccoon.daemon import accounting, api, arrays, history, mail, maui, monitor, scheduling, web
 from raccoon.daemon.core import Core
 from raccoon.daemon.health import Health
+from raccoon.daemon.jobs import reconcile
 from raccoon.daemon.nodes import feature as nodes
 from raccoon.daemon.nodes import resumption
 from raccoon.daemon.site import feature as site
@@ -47,7 +48,7 @@ def serve(instance: Instance) -> None:
 
 
 def _install_features(core: Core, health: Health) -> None:
-    reconcile.install(core)
+    reconciler = reconcile.install(core)
     nodes.install(core)
     arrays.install(core)
     watched = monitor.install(core)
@@ -59,11 +60,11 @@ def _install_features(core: Core, health: Health) -> None:
     accounting.install(core)
     history.install(core)
     web.install(core, gate, watched, health)
-    api.install(core, gate, health)
+    api.install(core, gate, health, reconciler)
 
 
 def _run(core: Core, health: Health) -> None:
-    # Each running job and each waiting client holds a descriptor.
+    # Each node and each waiting client holds a descriptor.
     open_files.raise_limit()
     gc.freeze()
     gc.enable()

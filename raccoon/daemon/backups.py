@@ -20,12 +20,12 @@ from raccoon import __version__
 from raccoon import instance as instances
 from raccoon.daemon.ledger import Ledger
 from raccoon.instance import Instance
-from raccoon.launch.spool import Spool
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
-from raccoon.model.reason import NO_REASON, Code, Reason
-from raccoon.model.states import WAITING, State
+from raccoon.model.states import State
+from raccoon.node_names import fold
 from raccoon.store import database, outbox
+from raccoon.store import nodes as stored_nodes
 from raccoon.system.files import sync_folder, write_durably
 
 SKIPPED_IDS = 1_000_000
@@ -43,7 +43,7 @@ class _Manifest(pydantic.BaseModel):
 class Restored(NamedTuple):
     next_id: int
     held: int
-    lost: int
+    active: int
     notes: list[str]
 
 
@@ -114,8 +114,9 @@ def restore(folder: Path, instance: Instance, next_id: int | None) -> Restored:
         _copy_database(folder / _DATABASE, staging / instance.database.name)
         with contextlib.closing(database.open_for_writing(staging / instance.database.name)) as db:
             next_id = _advance_ids(db, _last_id_of(instance), age_seconds, next_id)
-            held, lost = _set_jobs_aside(Ledger(db), Spool(instance.spool))
-        notes = _restore_small_files(folder, instance, manifest.modes)
+            held, active = _set_jobs_aside(Ledger(db))
+            notes = _keep_drains(db, instance)
+        notes += _restore_small_files(folder, instance, manifest.modes)
         if instance.private.exists():
             kept = tempfile.mkdtemp(prefix=f"{instance.private.name}.before-restore.", dir=instance.home)
             instance.private.rename(kept)
@@ -124,7 +125,7 @@ def restore(folder: Path, instance: Instance, next_id: int | None) -> Restored:
         sync_folder(str(instance.home))
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    return Restored(next_id, held, lost, notes)
+    return Restored(next_id, held, active, notes)
 
 
 def _last_id(db: sqlite3.Connection) -> int:
@@ -152,28 +153,39 @@ def _advance_ids(db: sqlite3.Connection, last_seen: int, age_seconds: float, nex
     return next_id
 
 
-def _set_jobs_aside(ledger: Ledger, spool: Spool) -> tuple[int, int]:
-    queued = [job for job in ledger.waiting.values() if job.state is State.QUEUED]
-    # One whose spool folder is still there is recovered from it, as after any restart.
-    vanished = [job for job in ledger.active.values() if not spool.attempt(job).is_claimed()]
-    lost = 0
+def _set_jobs_aside(ledger: Ledger) -> tuple[int, int]:
+    """Keep the jobs from running again. Returns how many are held, and how many their nodes have to account for."""
+    already_held = sum(job.state is State.HELD for job in ledger.waiting.values())
     with ledger.change() as change:
         outbox.remove_older(change.db, float("inf"))
-        for job in queued:
-            change.put(
-                transitions.hold(
-                    job, "system", Reason(Code.RESTORED, "restored from a backup, and may have run since it was made")
-                )
-            )
-        for job in vanished:
-            if job.state is State.CLEANUP and job.outcome not in WAITING:
-                continue
-            lost += 1
-            job = job._replace(
-                outcome=State.LOST, reason=Reason(Code.RESTORED, "restored from a backup that was made before its end")
-            )
-            change.put(job if job.state is State.CLEANUP else transitions.end(job, None, NO_REASON, change.now))
-    return len(queued), lost
+        for job in ledger.waiting.values():
+            if job.state is State.QUEUED:
+                change.put(transitions.hold(job, "system", transitions.MAY_HAVE_RUN))
+        for job in ledger.active.values():
+            change.put(job := transitions.restore(job, change.now))
+            if job.state is State.CLEANUP and not job.batch_host:
+                change.put(transitions.finish(job))
+    return len(ledger.waiting) - already_held, len(ledger.active)
+
+
+def _keep_drains(db: sqlite3.Connection, instance: Instance) -> list[str]:
+    """Carry over the drains of the database that is being replaced, which are later than the backup's."""
+    try:
+        with contextlib.closing(database.open_for_reading(instance.database)) as replaced:
+            present = stored_nodes.load(replaced)
+    except (RaccoonError, sqlite3.DatabaseError, ValueError):
+        return ["nodes that were drained after the backup are back in service; `raccoon drain` drains them again"]
+    restored = stored_nodes.load(db)
+    changed = {
+        name: node
+        for name, node in present.items()
+        if node.drained != restored.get(name, node._replace(drained="")).drained
+    }
+    with database.transaction(db):
+        for name, node in changed.items():
+            stored_nodes.save(db, name, restored.get(name, node)._replace(drained=node.drained))
+    drained = [name for name, node in changed.items() if node.drained]
+    return [f"{fold(drained)}: drained after the backup, and still so"] if drained else []
 
 
 def _restore_small_files(folder: Path, instance: Instance, modes: dict[str, int]) -> list[str]:

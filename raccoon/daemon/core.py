@@ -10,9 +10,9 @@ from raccoon.daemon.listeners import Listeners
 from raccoon.daemon.methods import Methods
 from raccoon.daemon.nodes.inventory import Inventory
 from raccoon.daemon.rules import Rules
+from raccoon.daemon.stuck import Stuck
 from raccoon.daemon.worker import Worker
 from raccoon.instance import Instance
-from raccoon.launch.spool import Spool
 from raccoon.model.reason import Reason
 from raccoon.policy.engine import SitePolicy
 from raccoon.store import database
@@ -32,11 +32,11 @@ class Core:
         self.settings = settings
 
         # The wiki thread's.
-        self.spool = Spool(instance.spool)
         self.ledger = Ledger(database.open_for_writing(instance.database))
         self.inventory = Inventory(self.ledger.db, settings)
         self.rules = Rules()
         self.policy = SitePolicy(self.rules)
+        self.stuck = Stuck()
         self.on_reload: list[Callable[[], None]] = []
 
         # The xmlrpc thread's.

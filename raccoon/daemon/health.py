@@ -1,4 +1,7 @@
-"""Whether the threads live and move. Runs on the reactor, so that it can speak for a thread that cannot."""
+"""Whether the threads live and move, and nothing is stuck.
+
+Runs on the reactor, so that it can speak for a thread that cannot.
+"""
 
 import faulthandler
 import logging
@@ -27,16 +30,18 @@ class Health:
         LoopingCall(self._check).start(_CHECK_SECONDS, now=False)
 
     def report(self) -> dict[str, Any]:
+        stuck = self._core.stuck.sentences
         threads = {worker.name: self._state(worker) for worker in self._core.workers}
         return {
             "pid": os.getpid(),
-            "healthy": all(state == "ok" for state in threads.values()),
+            "healthy": all(state == "ok" for state in threads.values()) and not stuck,
             "raccoon": __version__,
             "cluster": self._core.settings.cluster,
             "scheduler": self._core.settings.scheduler,
             "home": str(self._core.instance.home),
             "started_at": self._started_at,
             "threads": threads,
+            "stuck": stuck,
             "storage_fault": self._core.ledger.storage_fault,
             "endpoints": self._core.listeners.endpoints,
             "jobs": {"waiting": len(self._core.ledger.waiting), "active": len(self._core.ledger.active)},

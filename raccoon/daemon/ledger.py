@@ -163,7 +163,7 @@ class Ledger:
         self.jobs |= jobs
         self.waiting |= jobs
         if (first := next(iter(jobs.values()))).task != NO_TASK:
-            self._arrays[first.number] = jobs
+            self._arrays.setdefault(first.number, {}).update(jobs)
 
     def _remember(self, job: Job) -> None:
         live = job.state not in FINAL

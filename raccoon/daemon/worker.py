@@ -63,6 +63,10 @@ class Worker:
         self.post(heapq.heappush, self._timers, (time.monotonic() + seconds, next(self._order), timer))
         return timer
 
+    def now(self) -> float:
+        """Read the clock that `later` goes by."""
+        return time.monotonic()
+
     def every(self, seconds: float, function: Callable[[], object]) -> None:
         """Run now, and again after each pause."""
 

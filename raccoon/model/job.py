@@ -12,6 +12,7 @@ from raccoon.model.states import State
 
 NO_TASK = -1
 MASTER_HOST = "(master)"  # as a batch host; no node can have this name
+OWNER = "owner"  # in `suspended_by`: a workstation's owner
 _ID = re.compile(r"([0-9]{1,18})(?:_([0-9]{1,10}))?")
 
 
@@ -62,6 +63,21 @@ class Job(NamedTuple):
     usage: Usage = Usage()
     batch_host: str = ""  # the host that has been told to run the program
     false_starts: int = 0  # how many of its attempts never began
+    original_shares: tuple[Share, ...] = ()  # in cleanup, once the nodes that are clean have left `shares`
+
+    @property
+    def runs(self) -> int:
+        """How often its program has been started, counting the present attempt."""
+        return self.attempt - self.false_starts
+
+    @property
+    def shown_reason(self) -> Reason:
+        """Its reason, with what it waits for if an old copy of it may still be running."""
+        if not self.original_shares:
+            return self.reason
+        nodes = ", ".join(share.node for share in self.shares[:3])
+        text = f"{self.reason.text}; it runs again once {nodes} is known to be clean, or its lease expires"
+        return self.reason._replace(text=text)
 
     @property
     def task_nodes(self) -> list[str]:

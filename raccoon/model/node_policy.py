@@ -1,8 +1,16 @@
 """The settings that a node daemon acts on. The master sends them, so that nodes need no settings file."""
 
+from enum import StrEnum
 from typing import Any, NamedTuple
 
-from raccoon.model.lease import Action
+
+class OwnerAction(StrEnum):
+    """What is done to a workstation's jobs when its owner has a claim on it, mildest first."""
+
+    RENICE = "renice"
+    STOP = "stop"
+    REQUEUE = "requeue"
+    KILL = "kill"
 
 
 class Window(NamedTuple):
@@ -23,7 +31,7 @@ class Availability(NamedTuple):
     max_load: float = 0
     free_memory_bytes: int = 0
     free_swap_bytes: int = 0
-    action: str = Action.STOP
+    action: OwnerAction = OwnerAction.STOP
 
 
 class HookPrograms(NamedTuple):
@@ -49,5 +57,7 @@ class NodePolicy(NamedTuple):
         if given := fields["availability"]:
             windows = tuple(Window(tuple(days), start, end) for days, start, end in given["windows"])
             files = tuple(given["activity_files"])
-            availability = Availability(**given)._replace(windows=windows, activity_files=files)
+            availability = Availability(**given)._replace(
+                windows=windows, activity_files=files, action=OwnerAction(given["action"])
+            )
         return cls(fields["cpus"], HookPrograms(**fields["hooks"]), availability)

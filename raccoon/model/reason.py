@@ -37,6 +37,9 @@ class Code(StrEnum):
     # Why a job has not begun.
     START_REFUSED = "start_refused"
     START_FAILED = "start_failed"
+    START_TIMEOUT = "start_timeout"
+    DISK_FULL = "disk_full"
+    TERMINAL = "terminal"
     OPENING_FILES = "opening_files"
     PROCESS_SHORTAGE = "process_shortage"
 
@@ -57,6 +60,23 @@ class Code(StrEnum):
     SHEPHERD_LOST = "shepherd_lost"
     DAMAGED_FILE = "damaged_file"
     INTERNAL_ERROR = "internal_error"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Code":
+        return cls.OTHER
+
+
+# Causes outside the job, for which `--rerun` queues it again.
+HOST_FAULTS = frozenset(
+    {
+        Code.NODE_DOWN,
+        Code.NODE_RESTARTED,
+        Code.LEASE_EXPIRED,
+        Code.SHEPHERD_LOST,
+        Code.DAMAGED_FILE,
+        Code.INTERNAL_ERROR,
+    }
+)
 
 
 class Reason(NamedTuple):

@@ -67,6 +67,7 @@ class JobRequest(NamedTuple):
     append_output: bool = False
     stdin: str = ""
     moved_to: str = ""  # the hold or standby queue that ranks and charges it; it still runs as `queue` says
+    avoided_nodes: tuple[str, ...] = ()  # it could not start there, and is kept off them until it has begun
 
     @property
     def current_queue(self) -> str:

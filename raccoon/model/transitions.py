@@ -3,13 +3,16 @@
 Each either returns a job whose move is in `states.MOVES`, or refuses. Repeating an order is harmless.
 """
 
+from collections.abc import Collection
+
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job, Share, Usage
-from raccoon.model.reason import NO_REASON, Reason
+from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import ACTIVE, FINAL, WAITING, State
 
 # A job that takes its node or its shepherd down with it must not go round for ever.
 MAX_ATTEMPTS = 5
+MAY_HAVE_RUN = Reason(Code.RESTORED, "restored from a backup, and may have run since it was made")
 
 
 def _require(job: Job, allowed: frozenset[State] | set[State], verb: str) -> None:
@@ -45,10 +48,54 @@ def start(job: Job, shares: tuple[Share, ...], now: float) -> Job:
     )
 
 
+def take_over(job: Job, found: Job) -> Job:
+    """Start a queued job as the attempt that was found on a node."""
+    _require(job, {State.QUEUED}, "take over")
+    return found._replace(state=State.STARTING)
+
+
+def dispatch(job: Job, batch_host: str) -> Job:
+    """Name the host that is about to be told to run the program. From now on the job may have run."""
+    _require(job, {State.STARTING}, "dispatch")
+    return job._replace(batch_host=batch_host, reason=NO_REASON)
+
+
+def false_start(job: Job, outcome: State, reason: Reason, now: float, avoided_node: str = "") -> Job:
+    """End an attempt of which nothing has run."""
+    _require(job, {State.STARTING}, "end")
+    avoided = (*job.request.avoided_nodes, avoided_node) if avoided_node else job.request.avoided_nodes
+    return _avoiding(job, avoided if outcome is State.QUEUED else ())._replace(
+        state=State.CLEANUP,
+        outcome=outcome,
+        reason=reason,
+        ended_at=now,
+        batch_host="",
+        false_starts=job.false_starts + 1,
+    )
+
+
+def _avoiding(job: Job, nodes: tuple[str, ...]) -> Job:
+    if nodes == job.request.avoided_nodes:
+        return job
+    return job._replace(request=job.request._replace(avoided_nodes=nodes))
+
+
+def explain(job: Job, reason: Reason) -> Job:
+    """Say what an active job waits for or suffers, unless it is being stopped."""
+    _require(job, ACTIVE, "explain")
+    return job if job.outcome is not None else job._replace(reason=reason)
+
+
+def set_time_limit(job: Job, wall_seconds: int) -> Job:
+    _require(job, ACTIVE, "change the time limit of")
+    return job._replace(request=job.request._replace(wall_seconds=wall_seconds))
+
+
 def begin(job: Job, started_at: float) -> Job:
     """The program has been executed."""
     _require(job, {State.STARTING}, "begin")
-    return job._replace(state=State.RUNNING, started_at=started_at)
+    reason = NO_REASON if job.outcome is None else job.reason
+    return _avoiding(job, ())._replace(state=State.RUNNING, started_at=started_at, reason=reason)
 
 
 def retime(job: Job, started_at: float) -> Job:
@@ -95,7 +142,9 @@ def fault(job: Job, outcome: State, reason: Reason, now: float) -> Job:
 
 
 def _may_rerun(job: Job) -> bool:
-    return job.request.rerun and not job.request.interactive and job.attempt < MAX_ATTEMPTS
+    # A restored job may well have completed since its backup was made.
+    is_safe = not job.request.interactive and job.reason.code is not Code.RESTORED
+    return job.request.rerun and is_safe and job.runs < MAX_ATTEMPTS
 
 
 def end(
@@ -107,7 +156,7 @@ def end(
     signal: int | None = None,
     usage: Usage | None = None,
 ) -> Job:
-    """The job's processes on the master are gone. `outcome` is None if they stopped on the daemon's order."""
+    """The job's processes on its batch host are gone. `outcome` is None to take the one that was ordered."""
     _require(job, ACTIVE - {State.CLEANUP}, "end")
     # A node's fault or limit often makes the program fail before the order to stop arrives, and is the real cause.
     if job.outcome is not None and outcome is not State.COMPLETED:
@@ -127,8 +176,44 @@ def end(
     )
 
 
-def finish(job: Job, on_nodes: Usage) -> Job:
-    """The job's nodes are clean, and used this much."""
+def abort(job: Job, outcome: State, reason: Reason, now: float) -> Job:
+    """Put an active job in cleanup without a word from its hosts. A final outcome that it already has stands."""
+    _require(job, ACTIVE, "end")
+    if job.outcome not in FINAL:
+        job = job._replace(outcome=outcome, reason=reason)
+    return job if job.state is State.CLEANUP else end(job, None, reason, now)
+
+
+def disregard_outcome(job: Job) -> Job:
+    """Set aside how the program ended, so that a `stop` or a `fault` can give the real cause."""
+    _require(job, {State.CLEANUP}, "blame")
+    return job._replace(outcome=None)
+
+
+def free_nodes(job: Job, kept: Collection[str]) -> Job:
+    """Give back the nodes of a job in cleanup, but for these."""
+    _require(job, {State.CLEANUP}, "free the nodes of")
+    if shares := tuple(share for share in job.shares if share.node in kept):
+        return job._replace(shares=shares, original_shares=job.original_shares or job.shares)
+    return job
+
+
+def restore(job: Job, now: float) -> Job:
+    """Mark a job that was active when a backup was made. It may have ended since, and must not run again unasked."""
+    _require(job, ACTIVE, "restore")
+    if job.outcome in FINAL:
+        return job
+    if job.outcome is None and job.batch_host:
+        return job._replace(reason=Reason(Code.RESTORED, "restored from a backup that was made before its end"))
+    if job.state is State.STARTING and not job.batch_host:
+        # A node that has since been given this attempt is running a later one than the database knows.
+        job = job._replace(attempt=job.attempt - 1)
+        return abort(job, State.HELD, MAY_HAVE_RUN, now)
+    return job._replace(outcome=State.HELD, reason=MAY_HAVE_RUN)
+
+
+def finish(job: Job, on_nodes: Usage = Usage()) -> Job:  # noqa: B008 - it is frozen
+    """The job's hosts are clean, and those other than its batch host used this much."""
     _require(job, {State.CLEANUP}, "finish")
     outcome = job.outcome
     assert outcome is not None
@@ -136,7 +221,9 @@ def finish(job: Job, on_nodes: Usage) -> Job:
         usage=job.usage._replace(
             cpu_seconds=job.usage.cpu_seconds + on_nodes.cpu_seconds,
             peak_memory_bytes=job.usage.peak_memory_bytes + on_nodes.peak_memory_bytes,
-        )
+        ),
+        shares=job.original_shares or job.shares,
+        original_shares=(),
     )
     if outcome in WAITING:
         return _waiting_again(job, outcome, job.reason)
@@ -145,7 +232,7 @@ def finish(job: Job, on_nodes: Usage) -> Job:
 
 def rerun(job: Job, reason: Reason) -> Job:
     _require(job, FINAL, "rerun")
-    return _waiting_again(job, State.QUEUED, reason)._replace(awaits_dependencies=False)
+    return _waiting_again(_avoiding(job, ()), State.QUEUED, reason)._replace(awaits_dependencies=False)
 
 
 def _waiting_again(job: Job, state: State, reason: Reason) -> Job:

@@ -1,4 +1,4 @@
-"""The daemon of the master's local nodes, which the master starts and restarts."""
+"""The node daemon of the master's host and its local nodes, which the master starts and restarts."""
 
 import sys
 

@@ -6,11 +6,11 @@ import time
 
 from raccoon.instance import Instance
 from raccoon.model.errors import Fault, RaccoonError
-from raccoon.node.members import CONNECTION_VARIABLE
 from raccoon.protocol import node_socket
+from raccoon.protocol.ssh import CONNECTION_VARIABLE
 
-# Long enough for a restart of the node daemon, and well within sshd's LoginGraceTime.
-_PATIENCE_SECONDS = 30
+# Long enough for a restart of the node daemon, and shorter than bpsh waits for a login.
+_RETRY_SECONDS = 15
 _PAUSE_SECONDS = 0.2
 
 
@@ -24,7 +24,7 @@ def admit(instance: Instance) -> None:
         return
     folder = node_socket.folder(str(instance.home), local=False)
     connection = os.environ.get(CONNECTION_VARIABLE, "")
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _RETRY_SECONDS
     while True:
         try:
             answer = node_socket.ask(folder, {"op": "admit", "uid": uid, "connection": connection})

@@ -4,8 +4,8 @@ import contextlib
 import fcntl
 import logging
 import os
-import shutil
 import socket
+import time
 from typing import Any
 
 from twisted.internet import reactor as installed_reactor
@@ -26,9 +26,11 @@ log = logging.getLogger(__name__)
 
 
 def serve(instance: Instance, port: int | None, interface: str = "") -> None:
-    """Run until told to stop, which harms no job. Without a port, it serves the master's local nodes."""
+    """Run until told to stop, which harms no job. Without a port, it is the daemon of the master's host."""
     start_logging("node")
     open_files.raise_limit()
+    # Twisted's timers would otherwise follow the wall clock, which can be set.
+    reactor.seconds = time.monotonic
     folder = node_socket.folder(str(instance.home), local=port is None)
     try:
         _prepare(folder)
@@ -51,7 +53,7 @@ def serve(instance: Instance, port: int | None, interface: str = "") -> None:
         ) from None
     processes.set_name("rc-node")
     os.chdir("/")
-    log.info("Raccoon %s keeps the leases in %s", __version__, folder)
+    log.info("Raccoon %s runs jobs from %s", __version__, node_socket.spool(str(instance.home), local=port is None))
     reactor.run()
 
 
@@ -65,12 +67,6 @@ def _prepare(folder: str) -> None:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         raise RaccoonError(f"a node daemon is already running in {folder}", Fault.WRONG_STATE) from None
-    boot = processes.boot_id().encode()
-    if os.pread(lock, len(boot), 0) != boot:
-        # The processes went with the last boot, and files that were never synced may be torn.
-        shutil.rmtree(f"{folder}/leases", ignore_errors=True)
-        os.pwrite(lock, boot, 0)
-    os.makedirs(f"{folder}/leases", 0o711, exist_ok=True)
 
 
 def _listen(path: str, mode: int, factory: "Factory[Any]") -> None:

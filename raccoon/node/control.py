@@ -3,16 +3,18 @@
 # mypy: allow-untyped-calls
 
 import json
+import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from twisted.internet.defer import Deferred
 from twisted.internet.protocol import Factory
 from twisted.protocols.basic import LineReceiver
 from twisted.protocols.policies import TimeoutMixin
 
 from raccoon.model.errors import RaccoonError
-from raccoon.node.door import is_operator
+from raccoon.node.access import is_operator
 from raccoon.protocol import node_socket
 from raccoon.protocol.node_socket import Message
 from raccoon.system import sockets
@@ -21,8 +23,10 @@ MAX_QUESTION_BYTES = 4096
 MAX_ORDER_BYTES = 256 * 1024 * 1024
 MAX_CONNECTIONS_PER_USER = 256
 QUESTION_SECONDS = 10
+_UNREADABLE = {"error": "the node daemon cannot read the request"}
 
-Question = Callable[[sockets.Peer, Message], Message]
+Question = Callable[[sockets.Peer, Message], Awaitable[Message]]
+log = logging.getLogger(__name__)
 
 
 class Connection(LineReceiver, TimeoutMixin):
@@ -45,20 +49,35 @@ class Connection(LineReceiver, TimeoutMixin):
     def lineReceived(self, line: bytes) -> None:
         try:
             message = json.loads(line)
-            if question := self._server.questions.get(message["op"]):
-                self._answer(question(self._peer, message))
-                return
-        except RaccoonError as error:
-            self._answer({"error": str(error)})
-        except OSError as error:
-            self._answer({"error": f"{error.filename}: {error.strerror}"})
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            self._answer({"error": "the node daemon cannot read the request"})
+            # Only the master's messages have a version.
+            question = None if "v" in message else self._server.questions.get(message["op"])
+        except (ValueError, KeyError, TypeError, RecursionError):
+            self._answer(_UNREADABLE)
+            return
+        if question is not None:
+            self.pauseProducing()
+            Deferred.fromCoroutine(self._ask(question, message))
+        elif not self._is_operator:
+            self._answer({"error": "only the master may give the node daemon orders"})
+        elif "v" not in message:
+            self._answer({"error": "the master is of an older release, and has to be upgraded too"})
         else:
-            if self._is_operator:
+            try:
                 self._server.on_order(self, message)
-            else:
-                self._answer({"error": "only the master may give the node daemon orders"})
+            except Exception:
+                log.exception("an order from the master failed")
+
+    async def _ask(self, question: Question, message: Message) -> None:
+        try:
+            answer = await question(self._peer, message)
+        except RaccoonError as error:
+            answer = {"error": str(error)}
+        except (ValueError, KeyError, TypeError, OverflowError):
+            answer = _UNREADABLE
+        except Exception as error:
+            log.exception("a question failed")
+            answer = {"error": f"the node daemon failed: {error!r}"}
+        self._answer(answer)
 
     def lineLengthExceeded(self, line: bytes) -> None:
         self._answer({"error": f"the request is over the limit of {self.MAX_LENGTH:,} bytes"})
@@ -84,7 +103,7 @@ class ControlServer(Factory[Any]):
 
     def __init__(
         self,
-        questions: dict[str, Question],
+        questions: Mapping[str, Question],
         on_order: Callable[[Connection, Message], None],
         on_close: Callable[[Connection], None],
     ) -> None:

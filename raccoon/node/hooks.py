@@ -1,11 +1,11 @@
-"""Running a site's prologue, epilogue or health check within its time limit."""
+"""Running a site's prologue, epilogue or health check, or another helper program, within its time limit."""
 
 import contextlib
 import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from twisted.internet import threads
@@ -31,35 +31,37 @@ class HookRunner:
         self._pool.start()
         reactor.addSystemEventTrigger("before", "shutdown", self._stop)
 
-    def run(self, kind: str, program: str, timeout_seconds: float, variables: Mapping[str, str]) -> Deferred[str]:
+    def run(
+        self, kind: str, command: Sequence[str], timeout_seconds: float, variables: Mapping[str, str]
+    ) -> Deferred[str]:
         """Fires with why it failed, or with nothing. One that a shutdown cuts short never fires, and is run again."""
         result: Deferred[str] = Deferred()
         environment = {"PATH": _PATH, "RACCOON_HOME": self._home, **variables}
-        running = threads.deferToThreadPool(self._reactor, self._pool, self._run, program, timeout_seconds, environment)
+        running = threads.deferToThreadPool(self._reactor, self._pool, self._run, command, timeout_seconds, environment)
 
         def finish(fault: str) -> None:
             if not self._stopping:
                 result.callback(fault and f"its {kind} {fault}")
 
-        running.addCallback(finish)
+        running.addCallbacks(finish, result.errback)
         return result
 
-    def _run(self, program: str, timeout_seconds: float, environment: dict[str, str]) -> str:
+    def _run(self, command: Sequence[str], timeout_seconds: float, environment: dict[str, str]) -> str:
         if self._stopping:
             return ""
         try:
             # A file, because a pipe would be held open by any daemon that the hook starts.
             with tempfile.TemporaryFile() as output:
-                fault = self._wait(program, timeout_seconds, environment, output.fileno())
+                fault = self._wait(command, timeout_seconds, environment, output.fileno())
                 output.seek(max(0, os.fstat(output.fileno()).st_size - _REASON_BYTES))
                 said = printable(" ".join(from_bytes(output.read(_REASON_BYTES)).split()))
         except OSError as error:
-            return f"{program} cannot be run: {error.strerror}"
+            return f"{command[0]} cannot be run: {error.strerror}"
         return f"{fault}: {said}" if fault and said else fault
 
-    def _wait(self, program: str, timeout_seconds: float, environment: dict[str, str], output: int) -> str:
+    def _wait(self, command: Sequence[str], timeout_seconds: float, environment: dict[str, str], output: int) -> str:
         # Popen waits for the exec, which can hang on a network file system. By way of sh, that is timed too.
-        argv = ["/bin/sh", "-c", 'exec "$1"', "sh", program]
+        argv = ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
         process = subprocess.Popen(
             argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
         )

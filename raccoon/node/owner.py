@@ -5,18 +5,18 @@ import glob
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import psutil
 
+from raccoon.execution.records import uptime
+from raccoon.execution.spool import DamagedFileError, Entry
 from raccoon.model.node_policy import Availability
 from raccoon.model.units import format_duration, format_size
-from raccoon.node import members
-from raccoon.node.lease import Lease, clock
 from raccoon.policy.hours import opens_at
-from raccoon.system.processes import proportional_bytes
+from raccoon.system import processes
 
 _INPUT_DEVICES = "/dev/input/event*"
 # That of the kernel's one-minute load average.
@@ -50,21 +50,29 @@ class OwnerWatch:
         self._load = LoadAverage()
         self._free_memory_bytes = self._free_swap_bytes = 0
 
-    def sample(self, conditions: Iterable[Availability], leases: Iterable[Lease]) -> None:
-        """Measure what these conditions ask about, leaving out the leases' own processes."""
-        conditions, leases = list(conditions), list(leases)
-        own = [process for lease in leases for process in lease.members]
+    def unavailable_nodes(
+        self, watched: Sequence[tuple[list[str], Availability]], jobs: Iterable[Entry]
+    ) -> dict[str, str]:
+        """Say why each node that its owner has a claim on is not available. It may block."""
+        self._sample([availability for _, availability in watched], jobs)
+        claims = [(names, self._claim(availability)) for names, availability in watched]
+        return {name: claim for names, claim in claims if claim for name in names}
+
+    def _sample(self, conditions: Sequence[Availability], jobs: Iterable[Entry]) -> None:
+        """Measure what these conditions ask about, leaving out the jobs' own processes."""
+        weighs_jobs = any(each.max_load or each.free_memory_bytes or each.free_swap_bytes for each in conditions)
+        own = _processes_of(jobs) if weighs_jobs else []
         if any(availability.idle_seconds for availability in conditions):
             self._watch_input()
         if any(availability.max_load for availability in conditions):
             with open("/proc/loadavg") as file:
-                self._load.add(file.read(), members.running_threads(own), clock())
+                self._load.add(file.read(), processes.running_threads(own), uptime())
         if any(availability.free_memory_bytes for availability in conditions):
-            self._free_memory_bytes = psutil.virtual_memory().available + sum(map(proportional_bytes, own))
+            self._free_memory_bytes = psutil.virtual_memory().available + sum(map(processes.proportional_bytes, own))
         if any(availability.free_swap_bytes for availability in conditions):
-            self._free_swap_bytes = psutil.swap_memory().free + members.swapped_bytes(own)
+            self._free_swap_bytes = psutil.swap_memory().free + sum(map(processes.swapped_bytes, own))
 
-    def claim(self, availability: Availability) -> str:
+    def _claim(self, availability: Availability) -> str:
         """Why the node is not available, or nothing. The words stay the same for as long as the cause does."""
         now = time.time()
         if (opening := opens_at(availability, now)) is not None:
@@ -109,3 +117,14 @@ class OwnerWatch:
             with contextlib.suppress(OSError):
                 moments += [os.stat(f"/dev/{login.terminal}").st_atime] if login.terminal else []
         self._active_at = max(moments)
+
+
+def _processes_of(jobs: Iterable[Entry]) -> list[processes.Process]:
+    """Find the jobs' shepherds and steps, and all that those have started."""
+    roots = set()
+    for entry in jobs:
+        roots.add(entry.shepherd())
+        with contextlib.suppress(DamagedFileError):
+            roots.update(map(processes.find, entry.read_claim().processes))
+    alive = [process for process in roots if process is not None]
+    return [*alive, *processes.descendants([process.pid for process in alive])]

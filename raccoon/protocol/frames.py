@@ -1,4 +1,8 @@
-"""What bpsh and its step tell each other. SSH alone would split arguments again, and lose signals and their status."""
+"""What bpsh and its step tell each other. SSH alone would split arguments again, and lose signals and their status.
+
+The step sends `ssh.GREETING`, and bpsh answers with the same and a LAUNCH frame. What either end reads before the
+greeting is not for it: it comes from a shell's start-up file, or was meant for one.
+"""
 
 import json
 import os
@@ -8,6 +12,9 @@ import threading
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
+
+from raccoon.model.program import Program
+from raccoon.protocol.ssh import GREETING
 
 CHUNK_BYTES = 65536
 # The most input that bpsh sends ahead of the program's reading it, so that a signal never waits behind input.
@@ -31,17 +38,13 @@ class Kind(IntEnum):
 
 
 class Launch(NamedTuple):
-    argv: list[str]
-    environment: dict[str, str]
-    workdir: str
-    umask: int
-    lease: str = ""
+    program: Program
+    lease: str = ""  # the job's tag
     node: str = ""  # none for the master, where no lease is needed
-    folder: str = ""  # the job's folder where bpsh runs; paths in it are changed to the node's copy
     merged: bool = False  # output and errors go to one place, so one pipe keeps their order
-    files: tuple[str | None, ...] = (None, None, None)  # on the node, in place of the three streams
     terminal: tuple[list[Any], tuple[int, int]] | None = None  # its modes and size
     private_temporary_files: bool = False  # for Open MPI, whose daemons clash on local nodes
+    version: int = 2
 
 
 class Sender:
@@ -52,10 +55,13 @@ class Sender:
         self._lock = threading.Lock()
 
     def send(self, kind: Kind, data: bytes = b"") -> bool:
-        """Whether the other end is still there."""
+        return self.send_bytes(_HEADER.pack(kind, len(data)) + data)
+
+    def send_bytes(self, data: bytes) -> bool:
+        """Returns whether the other end is still there."""
         try:
             with self._lock:
-                write_all(self._descriptor, _HEADER.pack(kind, len(data)) + data)
+                write_all(self._descriptor, data)
         except OSError:
             return False
         return True
@@ -67,10 +73,14 @@ class Sender:
 class Decoder:
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self.is_greeted = False
 
     def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
         self._buffer += data
-        while len(self._buffer) >= _HEADER.size:
+        if not self.is_greeted:
+            before, greeting, after = self._buffer.partition(GREETING)
+            self._buffer, self.is_greeted = after if greeting else before[-len(GREETING) :], bool(greeting)
+        while self.is_greeted and len(self._buffer) >= _HEADER.size:
             kind, length = _HEADER.unpack_from(self._buffer)
             end = _HEADER.size + length
             if len(self._buffer) < end:

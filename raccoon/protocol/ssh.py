@@ -1,5 +1,6 @@
 """The ssh command lines that Raccoon runs. Everything else about a connection is left to OpenSSH's own settings."""
 
+import os
 import shlex
 from collections.abc import Sequence
 
@@ -7,6 +8,9 @@ from collections.abc import Sequence
 GREETING = b"\0raccoon 1\0\n"
 # Where it is set, this host is not the master, and this is.
 MASTER_VARIABLE = "RACCOON_MASTER"
+# sshd sets it, to the addresses and ports of the connection.
+CONNECTION_VARIABLE = "SSH_CONNECTION"
+_SYSTEM_SETTINGS = "/etc/ssh/ssh_config"
 
 OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ForwardX11=no", "ClearAllForwardings=yes")
 
@@ -17,9 +21,11 @@ def module_line(python: str, module: str, *words: str, unset: Sequence[str] = ()
     return shlex.join(["exec", "env", *variables, python, "-I", "-m", module, *words])
 
 
-def command(host: str, line: str, options: Sequence[str] = (), terminal: bool = False) -> list[str]:
+def command(host: str, line: str, options: Sequence[str] = (), reads_user_settings: bool = True) -> list[str]:
     flags = [f"-o{option}" for option in (*options, *OPTIONS)]
-    return ["ssh", "-qt" if terminal else "-T", "-enone", *flags, "--", host, line]
+    if not reads_user_settings:
+        flags += ["-F", _SYSTEM_SETTINGS if os.path.exists(_SYSTEM_SETTINGS) else os.devnull]
+    return ["ssh", "-T", "-enone", *flags, "--", host, line]
 
 
 def complaint(stderr: bytes) -> str:

@@ -1,6 +1,6 @@
-"""The far end of bpsh: joins the job's lease on this node, runs one program as the user, and relays for it.
+"""The far end of bpsh: joins the job on this node, runs one program as the user, and relays for it.
 
-It is a subreaper, and stays until its last descendant has gone, so that the node daemon can find them all. A real
+It is a subreaper, and stays until its last descendant has gone, so that the job's shepherd can find them all. A real
 node's is started by sshd, as `python -m raccoon.remote.step HOME`. A local node's is a fork of bpsh.
 """
 
@@ -19,16 +19,19 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from raccoon.model.errors import RaccoonError
+from raccoon.model.program import TAG_VARIABLE
 from raccoon.protocol import frames, node_socket, ssh
 from raccoon.protocol.frames import Kind, Launch
 from raccoon.protocol.node_socket import Message
+from raccoon.protocol.records import from_json
 from raccoon.remote import program
-from raccoon.shepherd.records import TAG_VARIABLE
 from raccoon.system import processes
 
 # How long a restart of the node daemon may take.
-_PATIENCE_SECONDS = 60
-_PAUSE_SECONDS = 0.1
+_RETRY_SECONDS = 60
+# Outside a job, nothing is lost by giving up.
+_BRIEF_RETRY_SECONDS = 0.5
+_PAUSE_SECONDS = 0.05
 # How long after the program's exit its background processes are still heard.
 _LAST_OUTPUT_SECONDS = 0.5
 
@@ -59,7 +62,7 @@ class Step:
             processes.set_name("rc-step")
             frames.write_all(self._sink, ssh.GREETING)
             for _, body in self._frames:
-                self._serve(Launch(**json.loads(body)))
+                self._serve(from_json(Launch, json.loads(body)))
                 break
         except RaccoonError as error:
             self._sender.send_value(Kind.REFUSED, str(error))
@@ -69,8 +72,8 @@ class Step:
             os._exit(0)
 
     def _serve(self, launch: Launch) -> None:
-        terms = self._enter(launch) if launch.node or not self._local else {}
-        self._program = program.start(_adapted(launch, terms), terms.get("cores", ()))
+        job = self._join(launch) if launch.node else {}
+        self._program = program.start(self._in_job(launch, job), job.get("cores", ()))
         self._sender.send(Kind.STARTED)
         reaper, listener, feeder = (
             threading.Thread(target=task, daemon=True) for task in (self._reap, self._listen, self._feed)
@@ -86,21 +89,25 @@ class Step:
         for descriptor in self._held:
             os.close(descriptor)
         reaper.join()
-        if "lease" in terms:
+        if job.get("socket"):
             peak_bytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-            self._leave({"op": "leave", "lease": terms["lease"], "peak_bytes": peak_bytes})
+            with contextlib.suppress(OSError):
+                node_socket.ask_at(job["socket"], {"op": "leave", "peak_bytes": peak_bytes})
 
-    def _enter(self, launch: Launch) -> Message:
-        question = {"op": "enter", "lease": launch.lease, "node": launch.node}
-        question |= {"scratch": "yes" if launch.private_temporary_files else ""}
+    def _join(self, launch: Launch) -> Message:
+        """Ask the node daemon which job this step belongs to, and then that job's shepherd to take it in."""
         hang_up = select.poll()
         hang_up.register(self._source, select.POLLRDHUP)
         heard_at = time.monotonic()
         while True:
             try:
-                answer = node_socket.ask(self._folder, question)
+                answer = node_socket.ask(self._folder, {"op": "enter", "lease": launch.lease, "node": launch.node})
+                if answer.get("socket"):
+                    answer |= node_socket.ask_at(answer["socket"], {"op": "join", "in_job": bool(launch.lease)})
             except OSError as error:
-                if time.monotonic() - heard_at > (_PATIENCE_SECONDS if launch.lease or self._local else 0):
+                if time.monotonic() - heard_at > (
+                    _RETRY_SECONDS if launch.lease or self._local else _BRIEF_RETRY_SECONDS
+                ):
                     cause = error.strerror or "timed out"
                     raise RaccoonError(f"its node daemon does not answer in {self._folder}: {cause}") from None
             else:
@@ -112,16 +119,15 @@ class Step:
             if hang_up.poll(_PAUSE_SECONDS * 1000):
                 raise RaccoonError("bpsh has gone")
 
-    def _leave(self, question: Message) -> None:
-        """A real node's daemon reads this process's CPU time as it asks, so the step waits out a restart."""
-        deadline = time.monotonic() + (0 if self._local else _PATIENCE_SECONDS)
-        while True:
-            with contextlib.suppress(OSError):
-                if "wait" not in node_socket.ask(self._folder, question):
-                    return
-            if time.monotonic() > deadline:
-                return
-            time.sleep(_PAUSE_SECONDS)
+    def _in_job(self, launch: Launch, job: Message) -> Launch:
+        """Give the program the variables of the job that it has joined."""
+        variables = {TAG_VARIABLE: job["lease"]} if "lease" in job else {}
+        if scratch := job.get("scratch"):
+            variables["RACCOON_SCRATCH"] = scratch
+        if scratch and self._local and launch.private_temporary_files:
+            os.makedirs(own := f"{scratch}/{launch.node}", exist_ok=True)
+            variables |= {"OMPI_MCA_orte_tmpdir_base": own, "OMPI_MCA_btl_vader_backing_directory": own}
+        return launch._replace(program=launch.program._replace(environment=launch.program.environment | variables))
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -142,14 +148,14 @@ class Step:
                     termios.tcsetwinsize(self._program.stdin, json.loads(body))
         # bpsh has been killed or cut off, and that carries over like any signal.
         if self._status is None:
-            while left := [process for process in processes.own_descendants() if process.state != "Z"]:
+            while left := [process for process in processes.descendants([os.getpid()]) if process.state != "Z"]:
                 processes.send(left, signal.SIGKILL)
-                time.sleep(_PAUSE_SECONDS / 10)
+                time.sleep(_PAUSE_SECONDS / 5)
 
     def _signal(self, number: int) -> None:
         if number == signal.SIGTERM:
             # A job is ended by this signal, and each of its processes gets its warning.
-            processes.send_to_descendants(number)
+            processes.send(processes.descendants([os.getpid()]), number)
         elif self._status is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._program.pid, number)
@@ -188,23 +194,6 @@ class Step:
 def _discard(descriptor: int) -> None:
     while frames.read_chunk(descriptor):
         pass
-
-
-def _adapted(launch: Launch, terms: Message) -> Launch:
-    environment = dict(launch.environment)
-    if "lease" in terms:
-        environment[TAG_VARIABLE] = terms["lease"]
-    if scratch := terms.get("scratch"):
-        environment |= {"OMPI_MCA_orte_tmpdir_base": scratch, "OMPI_MCA_btl_vader_backing_directory": scratch}
-    if not launch.folder or "folder" not in terms:
-        return launch._replace(environment=environment)
-
-    def moved(text: str) -> str:
-        # Anywhere in a word, since mpirun passes its agent's path inside a line for the shell.
-        return text.replace(f"{launch.folder}/", f"{terms['folder']}/")
-
-    environment = {name: moved(value) for name, value in environment.items()}
-    return launch._replace(argv=list(map(moved, launch.argv)), environment=environment)
 
 
 def _under_sshd(home: str) -> NoReturn:

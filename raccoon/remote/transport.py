@@ -17,11 +17,11 @@ import zlib
 from collections.abc import Sequence
 from typing import IO
 
+from raccoon.model.allocation import Allocation, Place
 from raccoon.model.errors import RaccoonError
-from raccoon.model.lease import Allocation, Place
+from raccoon.model.node import MASTER_NUMBER
+from raccoon.model.program import TAG_VARIABLE
 from raccoon.protocol import ssh
-from raccoon.shepherd.records import TAG_VARIABLE
-from raccoon.system import open_files
 from raccoon.system.files import private
 
 _KEEP_SECONDS_IN_JOB = 900
@@ -51,7 +51,9 @@ class Channel:
         # ssh may send the job's tag along, and with it the step's session would be ended as soon as the program is.
         line = ssh.module_line(allocation.python, "raccoon.remote.step", allocation.home, unset=[TAG_VARIABLE])
         self._errors = _unnamed_file()
-        argv = ssh.command(place.name, _in_own_group(line), [*options, *_ALIVE_OPTIONS])
+        # The way from a login host to the master is the user's own, as for the other commands.
+        is_master = place.number == MASTER_NUMBER
+        argv = ssh.command(place.name, _in_own_group(line), [*options, *_ALIVE_OPTIONS], reads_user_settings=is_master)
         return _spawn(argv, [theirs.fileno(), theirs.fileno(), self._errors.fileno()], signal.valid_signals())
 
     def abandon(self) -> None:
@@ -119,7 +121,6 @@ def _fork_step(home: str, theirs: socket.socket) -> int:
         for descriptor in _descriptors_above(3):
             with contextlib.suppress(OSError):
                 os.close(descriptor)
-        open_files.restore_limit()
         Step(home, True, 3, 3).run()
     finally:
         os._exit(1)

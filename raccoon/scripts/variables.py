@@ -39,7 +39,7 @@ _AT_START = {
     "SLURM_ARRAY_TASK_STEP",
 }
 # The kernel refuses to run a program with a variable much longer than this.
-_LONGEST_VALUE = 100_000
+LONGEST_VALUE = 100_000
 
 
 def at_submission(dialect: str, folder: str, host: str, environment: Mapping[str, str]) -> Variables:
@@ -73,7 +73,7 @@ def with_foreign_variables(
     if not dialect:
         return kept, {}
     own = {name: str(value) for name, value in _at_start(job, path_of).items() if value is not None}
-    own = {name: value for name, value in own.items() if len(value) <= _LONGEST_VALUE}
+    own = {name: value for name, value in own.items() if len(value) <= LONGEST_VALUE}
     files = {
         _RANKS_FILE: "".join(f"{node}\n" for node in _rank_nodes(job)),
         _PE_FILE: "".join(f"{s.node} {s.cpus} {job.request.queue}@{s.node} UNDEFINED\n" for s in job.shares),
@@ -148,7 +148,7 @@ def _grid_engine(job: Job, host_file: str) -> Mapping[str, object]:
         "NQUEUES": len(job.shares),
         "PE_HOSTFILE": host_file,
         "ENVIRONMENT": "BATCH",
-        "RESTARTED": int(job.attempt > 1),
+        "RESTARTED": int(job.runs > 1),
         "SGE_CWD_PATH": request.workdir,
         "SGE_STDOUT_PATH": stdout,
         "SGE_STDERR_PATH": stderr,
@@ -216,7 +216,7 @@ def _slurm(job: Job, _: str) -> Mapping[str, object]:
         "SLURM_MEM_PER_NODE": mebibytes if request.memory_scope == "node" else None,
         "SLURM_MEM_PER_CPU": mebibytes if request.memory_scope == "process" else None,
         "SLURM_GPUS_ON_NODE": len(first.gpus) or None,
-        "SLURM_RESTART_COUNT": job.attempt - 1 or None,
+        "SLURM_RESTART_COUNT": job.runs - 1 or None,
         "SLURMD_NODENAME": first.node,
     }
     if request.array and (bounds := _array_bounds(job)):

@@ -32,8 +32,8 @@ def decode_request(text: str) -> JobRequest:
         fields["dependencies"] = tuple(Dependency(kind, tuple(jobs)) for kind, jobs in fields["dependencies"])
     if "resources" in fields:
         fields["resources"] = tuple(map(tuple, fields["resources"]))
-    if "mail_events" in fields:
-        fields["mail_events"] = tuple(fields["mail_events"])
+    for key in fields.keys() & {"mail_events", "avoided_nodes"}:
+        fields[key] = tuple(fields[key])
     return JobRequest(**fields)
 
 

@@ -9,12 +9,13 @@ from raccoon.model.job import NO_TASK, Job, Share, Usage, format_id
 from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import FINAL, State
 from raccoon.model.text import printable
+from raccoon.store import submissions
 from raccoon.store.encoding import decode_owner, decode_request, encode_request
 
 _CHANGING = (
     "state, reason, hold, awaits_dependencies, attempt, shares, started_at, ended_at, suspended_by, suspended_at,"
     " suspended_seconds, outcome, exit_code, signal, cpu_seconds, peak_memory_bytes, wall_seconds,"
-    " reason_code, reason_by, batch_host, false_starts"
+    " reason_code, reason_by, batch_host, false_starts, original_shares"
 )
 _SELECT = (
     f"SELECT number, task, owner, coalesce(altered, request), submitted_at, {_CHANGING}"
@@ -22,7 +23,7 @@ _SELECT = (
     " LEFT JOIN (SELECT id, altered FROM altered_requests) ON id = altered_request"
 )
 _SELECT_UNSUCCESSFUL = _SELECT.replace("FROM jobs", "FROM jobs INDEXED BY unsuccessful_jobs")
-_UPDATE = f"UPDATE jobs SET (live, {_CHANGING}) = ({', '.join('?' * 22)}) WHERE number = ? AND task = ?"
+_UPDATE = f"UPDATE jobs SET (live, {_CHANGING}) = ({', '.join('?' * 23)}) WHERE number = ? AND task = ?"
 _STATES = {state.value: state for state in State}
 _CODES = {code.value: code for code in Code}
 _UNUSED = Usage()
@@ -70,6 +71,7 @@ def update(db: sqlite3.Connection, job: Job) -> None:
             printable(job.reason.by),
             job.batch_host,
             job.false_starts,
+            json.dumps(job.original_shares) if job.original_shares else None,
             job.number,
             job.task,
         ),
@@ -86,10 +88,14 @@ def set_request(db: sqlite3.Connection, job: Job, request_id: int | None) -> Non
     db.execute("UPDATE jobs SET altered_request = ? WHERE number = ? AND task = ?", (request_id, job.number, job.task))
 
 
+def _shares(text: str) -> tuple[Share, ...]:
+    return tuple(Share(node, cpus, memory, tuple(gpus)) for node, cpus, memory, gpus in json.loads(text))
+
+
 def _job(row: Sequence[Any]) -> Job:
     number, task, owner, request, submitted_at, state, reason, hold, awaits, attempt, shares = row[:11]
     started_at, ended_at, suspended_by, suspended_at, suspended_seconds, outcome, exit_code, signal = row[11:19]
-    code, by, batch_host, false_starts = row[22:]
+    code, by, batch_host, false_starts, original_shares = row[22:]
     return Job(
         format_id(number, task),
         number,
@@ -102,9 +108,7 @@ def _job(row: Sequence[Any]) -> Job:
         hold,
         bool(awaits),
         attempt,
-        tuple(Share(node, cpus, memory, tuple(gpus)) for node, cpus, memory, gpus in json.loads(shares))
-        if shares
-        else (),
+        _shares(shares) if shares else (),
         started_at,
         ended_at,
         suspended_by,
@@ -116,6 +120,7 @@ def _job(row: Sequence[Any]) -> Job:
         Usage(*row[19:22]) if attempt else _UNUSED,
         batch_host,
         false_starts,
+        _shares(original_shares) if original_shares else (),
     )
 
 
@@ -200,5 +205,5 @@ def events(db: sqlite3.Connection, job: Job) -> list[Event]:
 
 def exists(db: sqlite3.Connection, number: int, task: int) -> bool:
     if task == NO_TASK:
-        return db.execute("SELECT 1 FROM submissions WHERE number = ?", (number,)).fetchone() is not None
+        return submissions.exists(db, number)
     return db.execute("SELECT 1 FROM jobs WHERE number = ? AND task = ?", (number, task)).fetchone() is not None

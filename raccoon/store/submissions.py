@@ -11,12 +11,18 @@ from raccoon.store.encoding import encode_owner, encode_request
 
 
 def add(
-    db: sqlite3.Connection, owner: Owner, request: JobRequest, payload: Payload, now: float, token: str | None
+    db: sqlite3.Connection,
+    owner: Owner,
+    request: JobRequest,
+    payload: Payload,
+    now: float,
+    token: str | None,
+    number: int | None = None,
 ) -> int:
-    """Returns the new job number."""
+    """Store a submission under the next job number, or under the one given. Returns the number."""
     number = db.execute(
-        "INSERT INTO submissions (uid, owner, request, submitted_at, token) VALUES (?, ?, ?, ?, ?)",
-        (owner.uid, encode_owner(owner), encode_request(request), now, token),
+        "INSERT INTO submissions (number, uid, owner, request, submitted_at, token) VALUES (?, ?, ?, ?, ?, ?)",
+        (number, owner.uid, encode_owner(owner), encode_request(request), now, token),
     ).lastrowid
     assert number is not None
     variables = json.dumps(payload.environment)
@@ -56,6 +62,15 @@ def payload(db: sqlite3.Connection, number: int) -> Payload:
         json.loads(limits),
         tuple(json.loads(own_variables)),
     )
+
+
+def script(db: sqlite3.Connection, number: int) -> bytes | None:
+    found: bytes | None = db.execute("SELECT script FROM payloads WHERE number = ?", (number,)).fetchone()[0]
+    return found
+
+
+def exists(db: sqlite3.Connection, number: int) -> bool:
+    return db.execute("SELECT 1 FROM submissions WHERE number = ?", (number,)).fetchone() is not None
 
 
 def remove(db: sqlite3.Connection, number: int) -> None:

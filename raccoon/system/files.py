@@ -23,3 +23,10 @@ def write_durably(path: str, data: bytes) -> None:
         os.fsync(file.fileno())
     os.rename(f"{path}.new", path)
     sync_folder(os.path.dirname(path))
+
+
+def replace_file(path: str, data: bytes) -> None:
+    """Replace a private file in one step, without waiting for the disk."""
+    with open(f"{path}.new", "wb", opener=private) as file:
+        file.write(data)
+    os.rename(f"{path}.new", path)

@@ -7,7 +7,3 @@ AT_START, _MOST = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 def raise_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (_MOST, _MOST))
-
-
-def restore_limit() -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (AT_START, _MOST))

@@ -4,8 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
-import signal
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 _PR_SET_NAME = 15
@@ -14,6 +13,8 @@ _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
+
+Key = tuple[int, int]  # a pid and its start time, which name one process for the whole of a boot
 
 
 class Process(NamedTuple):
@@ -26,9 +27,13 @@ class Process(NamedTuple):
     resident_bytes: int
 
     @property
-    def key(self) -> tuple[int, int]:
-        """Names one process for the whole of a boot."""
+    def key(self) -> Key:
         return self.pid, self.start_ticks
+
+    @property
+    def started_at(self) -> float:
+        """Seconds after the boot."""
+        return self.start_ticks / _TICKS_PER_SECOND
 
 
 def become_subreaper() -> None:
@@ -78,50 +83,95 @@ def from_stat(line: bytes) -> Process | None:
     )
 
 
-def is_alive(key: tuple[int, int]) -> bool:
+def find(key: Key) -> Process | None:
     process = inspect(key[0])
-    return process is not None and process.key == key and process.state != "Z"
+    return process if process is not None and process.key == key else None
+
+
+def is_alive(key: Key) -> bool:
+    process = find(key)
+    return process is not None and process.state != "Z"
+
+
+def own_stat() -> bytes:
+    return _read(os.getpid(), "stat")
+
+
+def own_key() -> Key:
+    process = from_stat(own_stat())
+    assert process is not None
+    return process.key
+
+
+def pids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
 
 def everyone() -> list[Process]:
-    return [process for name in os.listdir("/proc") if name.isdigit() and (process := inspect(int(name)))]
+    return list(filter(None, map(inspect, pids())))
 
 
-def descendants(roots: Iterable[int], among: list[Process]) -> list[Process]:
-    """Parents come before their children."""
-    children: dict[int, list[Process]] = {}
-    for process in among:
-        children.setdefault(process.parent, []).append(process)
-    found = [child for root in roots for child in children.pop(root, ())]
-    for process in found:
-        found += children.pop(process.pid, ())
-    return found
+def ancestors(process: Process) -> Iterator[Process]:
+    while parent := inspect(process.parent):
+        yield (process := parent)
 
 
-def own_descendants() -> list[Process]:
-    """Parents come first. If hundreds of shepherds each read all of /proc, they would fill the machine."""
-    if not _KERNEL_LISTS_CHILDREN:
-        return descendants([os.getpid()], everyone())
-    parents, found = [os.getpid()], []
+def descendants(roots: Collection[int]) -> list[Process]:
+    """List the processes below these pids, parents first."""
+    # If hundreds of shepherds each read all of /proc, they would fill the machine.
+    children_of = _listed_children if _KERNEL_LISTS_CHILDREN else _children_by_scanning().pop
+    parents, seen, found = list(roots), set(roots), []
     for parent in parents:
-        for pid in _children_of(parent):
+        for pid in children_of(parent, []):
             # Its parent may have died meanwhile, but a process with some other parent has only taken over the pid.
-            if (process := inspect(pid)) and process.parent in (parent, parents[0]):
+            if pid not in seen and (process := inspect(pid)) and process.parent in seen:
+                seen.add(pid)
                 parents.append(pid)
                 found.append(process)
     return found
 
 
-def _children_of(pid: int) -> list[int]:
+def _listed_children(pid: int, otherwise: list[int]) -> list[int]:
     try:
-        threads = os.listdir(f"/proc/{pid}/task")
+        own_threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
-        return []
-    return [int(child) for thread in threads for child in _read(pid, f"task/{thread}/children").split()]
+        return otherwise
+    return [int(child) for thread in own_threads for child in _read(pid, f"task/{thread}/children").split()]
 
 
-def has_variable(process: Process, name: str, value: str) -> bool:
-    return f"{name}={value}".encode() in _read(process.pid, "environ").split(b"\0")
+def _children_by_scanning() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for process in everyone():
+        children.setdefault(process.parent, []).append(process.pid)
+    return children
+
+
+def threads(processes: Iterable[Process]) -> Iterator[int]:
+    for process in processes:
+        with contextlib.suppress(OSError):
+            yield from map(int, os.listdir(f"/proc/{process.pid}/task"))
+
+
+def running_threads(processes: Iterable[Process]) -> int:
+    return sum(_read(tid, f"task/{tid}/stat").rpartition(b") ")[2][:1] == b"R" for tid in threads(processes))
+
+
+def variables(process: Process) -> set[str]:
+    """Read the environment that a process was executed with, as NAME=VALUE."""
+    return set(_read(process.pid, "environ").decode(errors="replace").split("\0"))
+
+
+def _status_number(pid: int, field: bytes) -> int | None:
+    _, found, rest = _read(pid, "status").partition(b"\n%s:" % field)
+    return int(rest.split(maxsplit=1)[0]) if found else None
+
+
+def uid_of(pid: int) -> int | None:
+    return _status_number(pid, b"Uid")
+
+
+def swapped_bytes(process: Process) -> int:
+    return (_status_number(process.pid, b"VmSwap") or 0) * 1024
 
 
 def proportional_bytes(process: Process) -> int:
@@ -130,35 +180,29 @@ def proportional_bytes(process: Process) -> int:
     return int(rest.split(maxsplit=1)[0]) * 1024 if found else process.resident_bytes
 
 
+def is_sshd(process: Process) -> bool:
+    return name_of(process.pid).startswith("sshd")
+
+
+def sshd_above(process: Process) -> Process | None:
+    """Find the sshd that serves the connection through which this process came."""
+    return next(filter(is_sshd, ancestors(process)), None)
+
+
 def send(processes: Iterable[Process], signum: int) -> None:
     """Signal these processes, and no stranger that has since been given one of their pids."""
     for process in processes:
-        if (now := inspect(process.pid)) and now.key == process.key:
+        if find(process.key):
             _kill(process.pid, signum)
+
+
+def send_to_hidden_children(signum: int) -> None:
+    """Signal the children that `hidepid` keeps out of /proc. A child's pid stays its own until it is reaped."""
+    for pid in _listed_children(os.getpid(), []):
+        if inspect(pid) is None:
+            _kill(pid, signum)
 
 
 def _kill(pid: int, signum: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, signum)
-
-
-def send_to_descendants(*signums: int) -> None:
-    tree = own_descendants()
-    # With hidepid, /proc has no entry for one that is not dumpable. A child's pid stays its own until it is reaped.
-    hidden = [pid for pid in _children_of(os.getpid()) if inspect(pid) is None]
-    for signum in signums:
-        send(tree, signum)
-        for pid in hidden:
-            _kill(pid, signum)
-
-
-def freeze() -> None:
-    """Stop every descendant, also those forked meanwhile. Parents go first, so that no shell sees a child stop."""
-    stopped: set[int] = set()
-    while running := [process for process in own_descendants() if process.pid not in stopped]:
-        send(running, signal.SIGSTOP)
-        stopped.update(process.pid for process in running)
-
-
-def thaw() -> None:
-    send(reversed(own_descendants()), signal.SIGCONT)

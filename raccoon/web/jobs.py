@@ -95,7 +95,9 @@ class Jobs:
         return ("", "", "") if self._snapshot.hide_names else (job.request.name, job.owner.user, job.request.project)
 
     def row(self, job: Job) -> JobRow:
-        reason = self._why_queued(job) if job.state is State.QUEUED else self.remark(job.reason.code, job.reason.text)
+        reason = (
+            self._why_queued(job) if job.state is State.QUEUED else self.remark(job.reason.code, job.shown_reason.text)
+        )
         elapsed = job.elapsed_seconds(self._snapshot.now)
         return JobRow(job, *self.names(job), reason, self._ranks.get(job.id), self.planned.get(job.id), elapsed)
 

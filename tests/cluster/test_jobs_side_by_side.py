@@ -3,7 +3,7 @@
 import json
 import sys
 
-from raccoon.node.keeper import LOGINS_BEFORE_PRUNING
+from raccoon.node.access import LOGINS_BEFORE_PRUNING
 from tests.harness import until
 
 STUBBORN_HOG = (
@@ -49,7 +49,7 @@ def test_a_node_forgets_logins_that_left_nothing_behind(lab, ann):
     ann.reaches(job_id, "running")
     ann.run("ssh", "n1", "setsid -f tail -f /dev/null >/dev/null 2>&1")
     ann.run("sh", "-ec", f"for i in $(seq {LOGINS_BEFORE_PRUNING + 2}); do ssh n1 true; done")
-    (state,) = lab.hosts["n1"].root.glob("run/raccoon/hosts/*/leases/state")
+    (state,) = lab.hosts["n1"].root.glob("run/raccoon/hosts/*/state")
     assert len(json.loads(state.read_text())["logins"]) < LOGINS_BEFORE_PRUNING
     assert lab.running("tail", "n1")
     ann.run("cmcancel", job_id)

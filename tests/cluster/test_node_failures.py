@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.harness import until
@@ -69,7 +71,8 @@ def test_a_cut_off_node_ends_its_orphans_when_the_lease_expires(lab, ann, cut_of
     job_id = ann.shell(TWO_TRIES, "--rerun", processors=4)
     ann.line("tried")
     lab.login("root").run("cmalter", job_id, "-t", f"{int(ann.job(job_id)['used']['wall_seconds']) + 8}s")
-    until(lambda: '"seconds": 305' not in next(lab.hosts["n1"].root.glob("run/raccoon/hosts/*/*/*.json")).read_text())
+    (lease,) = lab.hosts["n1"].root.glob("run/raccoon/hosts/n1/spool/*/lease")
+    until(lambda: json.loads(lease.read_text())["orders"]["wall_seconds"] < 300)
     cut_off("n1")
     until(lambda: (job := ann.job(job_id))["attempt"] == 2 or job["state"] == "timeout")
     until(lambda: ann.job(job_id)["attempt"] == 2 or not lab.running("sleep", "n1"))

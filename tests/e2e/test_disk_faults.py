@@ -18,6 +18,14 @@ def state_of(site, job_id):
     return site.json("cmstat", job_id)["jobs"][0]["state"]
 
 
+def waiting_for_the_disk(site, job_id):
+    """Returns the job's reason, once that is the disk and the log has it too."""
+    job = until(lambda: (job := site.json("cmstat", job_id)["jobs"][0])["reason_code"] == "disk_full" and job)
+    log = site.run("cat", site.home / "logs" / "node.log").stdout
+    assert f"job {job_id} {job['reason']}" in log and "Traceback" not in log
+    return job["reason"]
+
+
 def fill(site):
     site.run("dd", "if=/dev/zero", f"of={site.home}/ballast", "bs=4k", status=1)
 
@@ -65,8 +73,7 @@ def test_a_read_only_spool_delays_a_start_and_loses_nothing(site):
     spool = site.home / "spool"
     site.run("mount", "--bind", "-o", "ro", spool, spool)
     job_id = site.shell("echo ran >> runs")
-    log = site.home / "logs" / "daemon.log"
-    until(lambda: "Read-only file system" in site.run("cat", log).stdout, "the fault to be logged")
+    assert "Read-only file system" in waiting_for_the_disk(site, job_id)
     assert state_of(site, job_id) == "starting"
     site.run("umount", spool)
     site.run("cmstat", "--wait", job_id)
@@ -75,12 +82,9 @@ def test_a_read_only_spool_delays_a_start_and_loses_nothing(site):
 
 def test_a_full_spool_is_logged_and_only_delays_a_start(site):
     spool = site.home / "spool"
-    site.run("mount", "-t", "tmpfs", "-o", "size=8k,mode=711", "none", spool)
+    site.run("mount", "-t", "tmpfs", "-o", "size=4k,mode=711", "none", spool)
     job_id = site.shell("echo ran >> runs")
-    logs = site.home / "logs"
-    until(lambda: "see logs/shepherd.log" in site.run("cat", logs / "daemon.log").stdout, "the fault to be logged")
-    complaints = site.run("cat", logs / "shepherd.log").stdout
-    assert "No space left" in complaints and "Traceback" not in complaints
+    assert "No space left" in waiting_for_the_disk(site, job_id)
     site.run("mount", "-o", "remount,size=1m", spool)
     site.run("cmstat", "--wait", job_id)
     assert site.line("runs") == "ran"

@@ -1,4 +1,4 @@
-"""Threads that no job waits for. test_recovery.py hangs one that jobs do."""
+"""Threads that die or hang."""
 
 import os
 import sys
@@ -18,6 +18,36 @@ def end_thread(*_):
 signal.signal(signal.SIGUSR1, end_thread)
 serve()
 """
+SERVE_UNTIL_THE_WRITER_HANGS = """
+import gc, signal, time
+from raccoon.cli.raccoon import serve
+from raccoon.daemon.worker import Worker
+
+def hang(*_):
+    gc.unfreeze()
+    [wiki] = [thing for thing in gc.get_objects() if isinstance(thing, Worker) and thing.name == "wiki"]
+    wiki.post(time.sleep, 600)
+
+signal.signal(signal.SIGUSR1, hang)
+serve()
+"""
+
+
+def test_a_hung_thread_shows_in_the_status_and_takes_the_daemon_down(site):
+    site.configure("thread_timeout: 2s")
+    with site.popen(sys.executable, "-c", SERVE_UNTIL_THE_WRITER_HANGS) as daemon:
+        try:
+            until(site.home.joinpath("up").exists, "the daemon")
+            job_id = site.reaches(site.shell("sleep 600"), "running")["id"]
+            site.run("kill", "-USR1", site.client.status()["pid"])
+            until(lambda: site.client.status()["threads"]["wiki"] == "hung", "the hang to show")
+            site.run("raccoon", "status", status=1)
+            log = daemon.communicate(timeout=DEADLINE_SECONDS)[1]
+        finally:
+            daemon.kill()
+    assert daemon.returncode == os.EX_SOFTWARE
+    assert "the wiki thread is hung" in log
+    assert site.up().job(job_id)["state"] == "running"
 
 
 def test_a_dead_thread_shows_in_the_status_and_takes_the_daemon_down(site):

@@ -6,7 +6,6 @@ import shutil
 import signal
 import sqlite3
 
-import psutil
 import pytest
 
 from tests.harness import ROOT, need, process_state, until
@@ -21,8 +20,7 @@ def running(site):
 
 
 def launcher_of(site):
-    children = psutil.Process(site.client.status()["pid"]).children
-    return until(lambda: next((child for child in children() if child.name() == "rc-launcher"), None), "the launcher")
+    return until(lambda: site.named("rc-launcher"), "the launcher")[0]
 
 
 def test_jobs_run_on_and_are_collected_while_the_daemon_is_away(running):
@@ -194,24 +192,3 @@ def test_a_newer_format_is_refused(running, part):
         with contextlib.closing(sqlite3.connect(running.home / "state" / "raccoon.db")) as db:
             db.execute("PRAGMA user_version = 99")
     assert "has format 99, from a newer Raccoon" in running.run("raccoon", "serve", status=1).stderr
-
-
-def test_a_hung_thread_shows_in_the_status_and_takes_the_daemon_down(site):
-    site.configure("thread_timeout: 2s")
-    with site.popen("raccoon", "serve") as daemon:
-        until(site.home.joinpath("up").exists, "the daemon")
-        job_id = site.shell("sleep 600")
-        site.reaches(job_id, "running")
-        site.shell("true", "--hold")
-        # Reading a FIFO blocks as a hung disk does.
-        folder = site.home / "spool" / "2.1"
-        folder.mkdir()
-        os.mkfifo(folder / "exit")
-        site.run("cmalter", "--release", "2")
-        until(lambda: site.client.status()["threads"]["wiki"] == "hung", "the hang to show")
-        site.run("raccoon", "status", status=1)
-        log = daemon.communicate(timeout=60)[1]
-    assert daemon.returncode == os.EX_SOFTWARE
-    assert "the wiki thread is hung" in log
-    (folder / "exit").unlink()
-    assert site.up().job(job_id)["state"] == "running"

@@ -164,9 +164,9 @@ def test_another_user_can_reach_neither_a_jobs_terminal_nor_its_shepherd(machine
     job = {"argv": ["sh"], "processors": 1, "wall_seconds": 60, "workdir": "/", "interactive": True}
     job_id = machine.call("ann", "submit", job)["id"]
     folder = machine.site.home / "spool" / f"{job_id}.1"
-    until((folder / "terminal").exists, "the terminal")
+    until((folder / "steps").exists, "the terminal")
     connect = "import socket, sys; print(socket.socket(socket.AF_UNIX).connect_ex(sys.argv[1]))"
-    for user, name in (("ben", "terminal"), ("ben", "control"), ("ann", "control")):
+    for user, name in (("ben", "steps"), ("ben", "control"), ("ann", "control")):
         assert machine.run(user, "python", "-c", connect, folder / name).stdout == "13\n"
     machine.run("ann", "cmcancel", job_id)
 
@@ -203,20 +203,15 @@ def test_a_personal_instance_serves_only_its_owner(sandbox):
     assert "serves only its owner" in machine.run("ben", "cmstat", env=aimed, status=1).stderr
 
 
-def test_users_who_share_a_shepherd_share_nothing_else(machine):
-    def shared():
-        ids = {
-            machine.shell(user, "echo $PPID $(id -un) $(id -G)", "--hold", "-p8"): user for user in ("ann", "ben") * 3
-        }
-        machine.site.run("cmalter", "--release", *ids)
-        users_by_shepherd = {}
-        for job_id, user in ids.items():
-            shepherd, name, *groups = machine.site.output(job_id).split()
-            assert (name, set(map(int, groups))) == (user, {GROUPS[group] for group in (user, *USERS[user])})
-            users_by_shepherd.setdefault(shepherd, set()).add(user)
-        return {"ann", "ben"} in users_by_shepherd.values()
-
-    until(shared, "one shepherd to serve both")
+def test_users_whose_jobs_follow_each_other_share_nothing(machine):
+    ids = {machine.shell(user, "echo $PPID $(id -un) $(id -G)", "--hold", "-p8"): user for user in ("ann", "ben") * 3}
+    machine.site.run("cmalter", "--release", *ids)
+    shepherds = set()
+    for job_id, user in ids.items():
+        shepherd, name, *groups = machine.site.output(job_id).split()
+        assert (name, set(map(int, groups))) == (user, {GROUPS[group] for group in (user, *USERS[user])})
+        shepherds.add(shepherd)
+    assert len(shepherds) == len(ids)
 
 
 def test_a_process_that_proc_hides_is_still_ended(sandbox):

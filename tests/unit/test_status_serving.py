@@ -75,7 +75,7 @@ def test_a_client_that_trickles_is_cut_off_at_the_deadline(port):
 
 
 def test_healthz_fails_with_a_thread_and_needs_none_to_answer(port):
-    port.health = {"healthy": False, "threads": {"wiki": "hung"}}
+    port.health = {"healthy": False, "threads": {"wiki": "hung"}, "stuck": []}
     answer = port.get("healthz").value()
     assert answer.startswith(b"HTTP/1.1 503")
     assert b'"wiki": "hung"' in answer

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from datetime import datetime
@@ -10,7 +9,6 @@ from hypothesis import strategies as st
 
 from raccoon.model.errors import RaccoonError
 from raccoon.model.node_policy import Availability, Window
-from raccoon.node import members
 from raccoon.node.owner import LoadAverage
 from raccoon.policy.hours import closed_spans, opens_at, parse_window
 from raccoon.system import processes
@@ -100,22 +98,9 @@ def test_a_jobs_running_threads_are_counted_and_its_sleeping_ones_are_not():
     programs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]), subprocess.Popen(["sleep", "600"])]
     try:
         own = [processes.inspect(program.pid) for program in programs]
-        until(lambda: [members.running_threads([process]) for process in own] == [1, 0], "one to run and one to sleep")
-    finally:
-        for program in programs:
-            program.kill()
-            program.wait()
-
-
-def test_a_process_of_the_same_user_without_the_tag_is_not_the_jobs():
-    programs = [
-        subprocess.Popen(["sleep", "600"], env={"RACCOON_JOB_TAG": tag}) for tag in (f"t{os.getpid()}", "other")
-    ]
-    try:
-        finder = members.Members(f"t{os.getpid()}", os.getuid())
-        found = until(lambda: finder.find(members.Census(), steps=()), "the tagged process")
-        assert [process.pid for process in found] == [programs[0].pid]
-        assert members.Members(f"t{os.getpid()}", os.getuid() + 1).find(members.Census(), steps=()) == []
+        until(
+            lambda: [processes.running_threads([process]) for process in own] == [1, 0], "one to run and one to sleep"
+        )
     finally:
         for program in programs:
             program.kill()

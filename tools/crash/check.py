@@ -117,9 +117,7 @@ class _JobCheck:
         last = self._runs[-1] if self._runs else None
         has_ended = last is not None and last.has_ended
         is_own_status = has_ended and job["exit_code"] == submission.exit_code
-        # A release without codes gives no exit code for an outside cause, or else 255.
-        seems_outside = job["exit_code"] in (None, _STEP_FAILED) and not is_own_status
-        code = job.get("reason_code", "node_down" if seems_outside else "exit_status")
+        code = job["reason_code"]
         has_failed_step = submission.form is Form.BPSH or (last is not None and last.step_status is not None)
         blames_step = code == "exit_status" and job["exit_code"] == _STEP_FAILED and has_failed_step
         if job["state"] == "cancelled":

@@ -47,8 +47,8 @@ def _restore(folder: Path, next_id: int | None) -> int:
     say(f"restored {chosen.home}; the next job id is {outcome.next_id}")
     if outcome.held:
         say(f"held {counted(outcome.held, 'job')} that may have run since the backup; `cmalter --release` lets one go")
-    if outcome.lost:
-        say(f"marked {counted(outcome.lost, 'job')} as lost: running at the backup, and since ended unrecorded")
+    if outcome.active:
+        say(f"{counted(outcome.active, 'job')} ran at the backup: those still on their nodes go on; the rest are lost")
     for note in outcome.notes:
         say(note)
     return 0

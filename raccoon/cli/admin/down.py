@@ -40,7 +40,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.cancel and (report := report or _start_for_cancelling(chosen)):
         _cancel_all(Connection(chosen))
     pid = report["pid"] if report else daemon_process.daemon_pid(chosen)
-    if report and report["healthy"]:
+    if report and set(report["threads"].values()) == {"ok"}:
         _stop(report["pid"], ask=Connection(chosen, retry_seconds=0))
     elif pid is not None:
         _stop(pid, ask=None)

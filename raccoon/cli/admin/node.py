@@ -9,8 +9,8 @@ from raccoon.cli.command import Parser
 def build_parser() -> Parser:
     parser = Parser(
         "raccoon node",
-        "Run the node daemon in the foreground: it serves this machine's metrics, and keeps and enforces its jobs'\n"
-        "leases. Stopping or restarting it harms no job. Local nodes get theirs started for them.",
+        "Run the node daemon in the foreground: it serves this machine's metrics, and runs its jobs.\n"
+        "Stopping or restarting it harms no job. The master starts the one for its own host.",
         ["raccoon node", "raccoon node --listen 10.0.0.5:2709"],
     )
     parser.add_argument(

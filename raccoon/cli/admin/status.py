@@ -14,7 +14,7 @@ from raccoon.model.units import format_duration
 def build_parser() -> Parser:
     parser = Parser(
         "raccoon status",
-        "Show the daemon's health, threads and endpoints. Exits 1 if it is not running, or a thread is dead or hung.",
+        "Show the daemon's health, threads and endpoints. Exits 1 if it is not running, or anything is stuck.",
         ["raccoon status", "raccoon status --json"],
     )
     parser.add_json()
@@ -49,6 +49,8 @@ def execute(options: argparse.Namespace) -> int:
     for name, state in report["threads"].items():
         if state != "ok":
             say(f"the {name} thread is {state}; the daemon's log says more")
+    for sentence in report.get("stuck", ()):
+        say(sentence)
     if report["storage_fault"]:
         say(f"the last change was refused: {report['storage_fault']}")
     if report["raccoon"] != __version__:

@@ -49,6 +49,9 @@ KillMode=process
 OOMPolicy=continue
 Restart=on-failure
 RestartSec=2
+# Jobs inherit the unit's limits and its view of the system, so it lifts the former and has no sandbox.
+TasksMax=infinity
+LimitMEMLOCK=infinity
 
 [Install]
 WantedBy=multi-user.target

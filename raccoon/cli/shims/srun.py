@@ -10,8 +10,8 @@ from collections import Counter
 from raccoon.cli import node_lists
 from raccoon.cli.command import Parser, positive, run, say, typed
 from raccoon.cli.remote_command import exit_as, launch_here, run_on
+from raccoon.model.allocation import Place
 from raccoon.model.errors import RaccoonError
-from raccoon.model.lease import Place
 from raccoon.remote.output import Layout
 from raccoon.scripts.slurm import parse_hosts
 

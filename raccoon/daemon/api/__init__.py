@@ -5,14 +5,16 @@ from raccoon.daemon.api.job_cap import JobCap
 from raccoon.daemon.core import Core
 from raccoon.daemon.dependencies import Dependencies
 from raccoon.daemon.health import Health
+from raccoon.daemon.jobs.reconcile import Reconciler
 from raccoon.daemon.scheduling.gate import Gate
 
 
-def install(core: Core, gate: Gate, health: Health) -> None:
+def install(core: Core, gate: Gate, health: Health, reconciler: Reconciler) -> None:
     dependencies, cap = Dependencies(core), JobCap(core)
     submit.install(core, dependencies, cap)
     alter.install(core, dependencies, cap)
     suspend.install(core, gate)
-    for subject in (cancel, holds, status, wait, admin):
+    cancel.install(core, reconciler)
+    for subject in (holds, status, wait, admin):
         subject.install(core)
     server.listen(core, health)

@@ -12,9 +12,9 @@ from raccoon.daemon.api.job_cap import JobCap
 from raccoon.daemon.core import Core
 from raccoon.daemon.dependencies import Dependencies
 from raccoon.daemon.futures import gather, then
+from raccoon.daemon.jobs.deadlines import require_no_old_copy
 from raccoon.daemon.ledger import unknown_job
 from raccoon.daemon.methods import Caller
-from raccoon.daemon.nodes.expiry import require_no_old_copy
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import Job, parse_id
@@ -148,7 +148,7 @@ class Alterations:
         detail = f"time limit {format_duration(wall_seconds)}, by {caller.user}"
         with self._core.ledger.change() as change:
             for job in jobs:
-                change.put(job._replace(request=job.request._replace(wall_seconds=wall_seconds)), "altered", detail)
+                change.put(transitions.set_time_limit(job, wall_seconds), "altered", detail)
         return {"notices": []}
 
 

@@ -19,19 +19,28 @@ JobIds = Annotated[tuple[JobId, ...], Field(max_length=MAX_IDS)]
 def change_each(
     ledger: Ledger, caller: Caller, ids: Sequence[str], verb: str, act: Callable[[Change, str, list[Job]], None]
 ) -> dict[str, Any]:
-    """`act` gets an id and `Ledger.unfinished` of it. It refuses, if at all, before it changes any."""
-    done, refused, seen = [], [], set()
+    """Do `for_each` in one transaction. `act` refuses, if at all, before it changes any job."""
     with ledger.change() as change:
-        for job_id in dict.fromkeys(ids):
-            try:
-                caller.require_owner(ledger.first(job_id), verb)
-                if (key := parse_id(job_id)) not in seen:
-                    act(change, job_id, [change.current(job) for job in ledger.unfinished(job_id)])
-                    seen.add(key)
-            except RaccoonError as error:
-                refused.append({"id": job_id, "code": int(error.code), "message": str(error)})
-            else:
-                done.append(job_id)
+        return for_each(
+            ledger, caller, ids, verb, lambda job_id, jobs: act(change, job_id, list(map(change.current, jobs)))
+        )
+
+
+def for_each(
+    ledger: Ledger, caller: Caller, ids: Sequence[str], verb: str, act: Callable[[str, list[Job]], None]
+) -> dict[str, Any]:
+    """Call `act` with each id that the caller may change, and `Ledger.unfinished` of it. Lists what was refused."""
+    done, refused, seen = [], [], set()
+    for job_id in dict.fromkeys(ids):
+        try:
+            caller.require_owner(ledger.first(job_id), verb)
+            if (key := parse_id(job_id)) not in seen:
+                act(job_id, ledger.unfinished(job_id))
+                seen.add(key)
+        except RaccoonError as error:
+            refused.append({"id": job_id, "code": int(error.code), "message": str(error)})
+        else:
+            done.append(job_id)
     return {"done": done, "refused": refused}
 
 

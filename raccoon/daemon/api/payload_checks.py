@@ -12,6 +12,7 @@ from raccoon.model.request import JobRequest, Payload
 from raccoon.model.text import to_bytes
 from raccoon.model.units import format_size
 from raccoon.sched.demand import demand_of
+from raccoon.scripts.variables import LONGEST_VALUE
 from raccoon.system.limits import UNLIMITED
 
 # execve(2) takes a quarter of the soft stack limit, within these bounds. Each string costs a NUL and a pointer too.
@@ -21,9 +22,6 @@ _BYTES_PER_STRING = 1 + 8
 _USUAL_STACK_BYTES = 8 * 1024 * 1024
 # For the variables that Raccoon adds, less those that list nodes, and for the wrapper's and interpreter's paths.
 _ADDED_BYTES = 32 * 1024
-# A variable that Raccoon derives is left out if its value is longer.
-_LONGEST_DERIVED_BYTES = 100_000
-
 _RESERVED_VARIABLES = ("RACCOON_JOB_ID", "RACCOON_JOB_TAG", "RACCOON_NODEFILE", "RACCOON_HOME", "RACCOON_SCRATCH")
 
 
@@ -90,7 +88,7 @@ class PayloadChecks:
                 yield f"Raccoon sets {name} for each job, so the value that you gave is not used"
             elif name == "CUDA_VISIBLE_DEVICES" and nodes.has_gpus:
                 yield f"on a node with GPUs, Raccoon sets {name} to the job's own, in place of the value that you gave"
-        if request.processors * (nodes.number_width + 1) - 1 > _LONGEST_DERIVED_BYTES:
+        if request.processors * (nodes.number_width + 1) - 1 > LONGEST_VALUE:
             yield (
                 f"with {request.processors:,} processors, BEOWULF_JOB_MAP may be too long for one variable; "
                 "it is then left out, and the map is only in $RACCOON_NODEFILE"
@@ -113,7 +111,7 @@ class PayloadChecks:
         widths = [nodes.number_width + 1] * 2
         if request.dialect:
             widths += [nodes.name_width + 1, nodes.name_width + len(" 1 ")]
-        return sum(min(request.processors * width, _LONGEST_DERIVED_BYTES) for width in widths)
+        return sum(min(request.processors * width, LONGEST_VALUE) for width in widths)
 
     def _leaves_gpus_behind(self, owner: Owner, request: JobRequest) -> bool:
         """Whether the program runs on the master, while the job may be given GPUs of another machine."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raccoon.model.job import NO_TASK, Job
+from raccoon.model.job import MASTER_HOST, NO_TASK, Job
 from raccoon.model.job_lists import format_array, format_dependencies
 from raccoon.model.output import output_paths
 from raccoon.model.reason import Code, Reason
@@ -12,7 +12,7 @@ from raccoon.model.states import State
 
 def summarise(job: Job, waiting_reasons: Mapping[str, Reason]) -> dict[str, Any]:
     """What a line of the queue's table shows."""
-    request, reason = job.request, job.reason
+    request, reason = job.request, job.shown_reason
     if job.state is State.QUEUED and job.awaits_dependencies:
         reason = Reason(Code.DEPENDENCY, f"waits for its dependency {format_dependencies(request.dependencies)[:200]}")
     elif job.state is State.QUEUED:
@@ -53,6 +53,7 @@ def describe_fully(job: Job, waiting_reasons: Mapping[str, Reason], now: float) 
         "array_index": None if job.task == NO_TASK else job.task,
         "requested_queue": request.queue,
         "attempt": job.attempt,
+        "batch_host": None if job.batch_host in ("", MASTER_HOST) else job.batch_host,
         "nodespec": request.nodespec and request.nodespec.text,
         "memory_bytes": request.memory_bytes or None,
         "memory_scope": request.memory_scope if request.memory_bytes else None,

@@ -10,11 +10,11 @@ from twisted.internet.endpoints import HostnameEndpoint, TCP4ClientEndpoint, con
 from twisted.internet.protocol import Protocol
 from twisted.python.failure import Failure
 
-from raccoon.daemon.adoption import adopt
 from raccoon.daemon.monitor.sources import Source
 from raccoon.metrics.replies import MAX_REPLY_BYTES, ReplyBuffer
 from raccoon.metrics.sexp import MAX_LIST_BYTES, Garbage
 from raccoon.system import sockets
+from raccoon.system.reactor import adopt
 
 SAMPLE, DESCRIPTION = b"S\r\n", b"#\r\n"
 ANSWER_SECONDS = 10  # to connect, and again to begin the reply

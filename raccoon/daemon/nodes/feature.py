@@ -10,13 +10,12 @@ from pydantic import Field
 from raccoon.config.values import Word
 from raccoon.daemon.api.fields import Name
 from raccoon.daemon.core import Core
+from raccoon.daemon.jobs.files import allocation
 from raccoon.daemon.methods import Caller
-from raccoon.daemon.nodes.job_files import allocation
 from raccoon.daemon.nodes.restrictions import Restrictions
+from raccoon.model.allocation import Place
 from raccoon.model.errors import Fault, RaccoonError
-from raccoon.model.lease import Place
 from raccoon.model.states import State
-from raccoon.model.text import printable
 from raccoon.node_names import MOST_NAMES
 
 Names = Annotated[tuple[Word, ...], Field(max_length=MOST_NAMES)]
@@ -58,7 +57,7 @@ class NodeMethods:
             for name in names if powered_off else ():
                 if not self._inventory.is_out_of_reach(name):
                     raise RaccoonError(f"{name} still answers, so it is not powered off", Fault.WRONG_STATE)
-            self._inventory.drain(names, printable(reason.strip()) or f"drained by {caller.user}")
+            self._inventory.drain(names, reason.strip() or f"drained by {caller.user}")
             self._inventory.vouch_powered_off(names if powered_off else ())
             return True
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from raccoon.config.nodes import NodeRange
 from raccoon.config.schema import Settings
 from raccoon.model.node import Node, NodeFacts, NodeState
+from raccoon.model.text import printable
 from raccoon.store import nodes as stored_nodes
 from raccoon.store.database import transaction
 from raccoon.store.nodes import StoredNode
@@ -18,18 +19,19 @@ from raccoon.store.nodes import StoredNode
 log = logging.getLogger(__name__)
 
 
-class Standing(NamedTuple):
+class LinkState(NamedTuple):
     """What the link to a node's daemon shows."""
 
     trouble: str = ""
     claim: str | None = None  # why a workstation is not available; None while that is not known
+    cleaning: str = ""  # why it takes no job, though it answers
 
 
 class Inventory:
     def __init__(self, db: sqlite3.Connection, settings: Settings) -> None:
         self._db = db
         self._stored = stored_nodes.load(db)
-        self._standings: dict[str, Standing] = {}
+        self._link_states: dict[str, LinkState] = {}
         # Both are replaced whole and never changed, so any thread may read them.
         self.nodes: Mapping[str, Node] = {}
         self.facts: Mapping[str, NodeFacts] = {name: node.facts for name, node in self._stored.items() if node.facts}
@@ -49,6 +51,7 @@ class Inventory:
         self.local_names = [name for name, entry in ranges.items() if entry.transport == "local"]
         hooks = [entry.hooks or settings.hooks for entry in settings.nodes]
         self.longest_prologue_seconds = max((each.timeout for each in hooks if each.prologue), default=0)
+        self.longest_epilogue_seconds = max((each.timeout for each in hooks if each.epilogue), default=0)
         self._publish({name: self._node(name) for name in sorted(ranges, key=numbers.__getitem__)})
         for listener in self.on_configure:
             listener()
@@ -61,24 +64,24 @@ class Inventory:
             listener(facts)
         self._store({name: self._stored[name]._replace(facts=facts[name]) for name in changed})
 
-    def take_standings(self, standings: Mapping[str, Standing]) -> None:
-        changed = [name for name, standing in standings.items() if standing != self._standings.get(name)]
-        self._standings |= standings
-        self.powered_off -= {name for name in changed if standings[name].claim is not None}
+    def take_link_states(self, states: Mapping[str, LinkState]) -> None:
+        changed = [name for name, link in states.items() if link != self._link_states.get(name)]
+        self._link_states |= states
+        self.powered_off -= {name for name in changed if states[name].claim is not None}
         self._refresh(changed)
 
     def has_claim(self, name: str) -> bool:
         """Whether this is a workstation that is not known to be available."""
         entry = self.ranges.get(name)
-        return entry is not None and entry.available is not None and self._standing(name).claim != ""
+        return entry is not None and entry.available is not None and self._link_state(name).claim != ""
 
     def is_out_of_reach(self, name: str) -> bool:
-        return self.nodes[name].state is NodeState.DOWN and self._standing(name).claim is None
+        return self.nodes[name].state is NodeState.DOWN and self._link_state(name).claim is None
 
     def drain(self, names: Iterable[str], reason: str, replace: bool = True) -> None:
         """An empty reason resumes them."""
         names = [name for name in names if name in self.nodes and (replace or not self._stored[name].drained)]
-        self._store({name: self._stored[name]._replace(drained=reason) for name in names})
+        self._store({name: self._stored[name]._replace(drained=printable(reason)) for name in names})
         self._refresh(names)
 
     def vouch_powered_off(self, names: Sequence[str]) -> None:
@@ -89,8 +92,8 @@ class Inventory:
     def _record(self, name: str) -> StoredNode:
         return self._stored.get(name) or StoredNode(-1, None)
 
-    def _standing(self, name: str) -> Standing:
-        return self._standings.get(name, Standing())
+    def _link_state(self, name: str) -> LinkState:
+        return self._link_states.get(name, LinkState())
 
     def _store(self, records: Mapping[str, StoredNode]) -> None:
         if changed := {name: record for name, record in records.items() if record != self._stored.get(name)}:
@@ -146,11 +149,13 @@ class Inventory:
         )
 
     def _state(self, name: str, facts: NodeFacts) -> tuple[NodeState, str]:
-        standing, drained = self._standing(name), self._stored[name].drained
-        if standing.trouble or not facts.up:
-            return NodeState.DOWN, standing.trouble or facts.reason
+        link, drained = self._link_state(name), self._stored[name].drained
+        if link.trouble or not facts.up:
+            return NodeState.DOWN, link.trouble or facts.reason
         if drained:
             return NodeState.DRAINED, drained
+        if link.cleaning:
+            return NodeState.DOWN, link.cleaning
         if self.has_claim(name):
-            return NodeState.UNAVAILABLE, standing.claim or "it has yet to say whether its owner is using it"
+            return NodeState.UNAVAILABLE, link.claim or "it has yet to say whether its owner is using it"
         return NodeState.UP, ""

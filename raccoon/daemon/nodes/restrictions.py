@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from raccoon.config.nodes import Allow
 from raccoon.daemon.core import Core
 from raccoon.model.job import Job, Owner
-from raccoon.model.lease import Action
+from raccoon.model.node_policy import OwnerAction
 from raccoon.model.request import JobRequest
 from raccoon.model.rules import Closure, NodeLimit, Quota
 from raccoon.model.text import counted
@@ -64,7 +64,7 @@ class Restrictions:
                 if (
                     entry.available
                     and entry.available.hours
-                    and entry.available.action in (Action.KILL, Action.REQUEUE)
+                    and entry.available.action in (OwnerAction.KILL, OwnerAction.REQUEUE)
                 ):
                     names = frozenset(entry.names)
                     label = f"the owner's time on {fold(entry.names)}"

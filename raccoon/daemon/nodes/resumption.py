@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from raccoon.daemon.core import Core
 from raccoon.daemon.ledger import Update
-from raccoon.daemon.nodes.verdicts import OWNER
 from raccoon.daemon.scheduling.gate import Gate
+from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
+from raccoon.model.job import OWNER
 from raccoon.model.reason import Code, Reason
 
 
@@ -38,7 +39,7 @@ class Resumption:
                     if error.code is Fault.STORAGE:
                         raise
                     reason = Reason(Code.NODE_OWNER, "its node is available again; it waits for processors")
-                    self._core.ledger.put(job._replace(reason=reason))
+                    self._core.ledger.put(transitions.explain(job, reason))
 
 
 def install(core: Core, gate: Gate) -> None:

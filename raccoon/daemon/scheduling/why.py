@@ -71,7 +71,7 @@ def _state_in_words(job: Job) -> str:
         state = f"has ended as {job.state}"
     else:
         state = "is in cleanup" if job.state is State.CLEANUP else f"is {job.state}"
-    return f"{state}: {job.reason.text}" if job.reason else state
+    return f"{state}: {job.shown_reason.text}" if job.reason else state
 
 
 def _explain(core: Core, gate: Gate, job: Job) -> Explanation:

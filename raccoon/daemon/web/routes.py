@@ -43,7 +43,11 @@ class Routes:
             answer(self._files[path])
         elif path == "healthz":
             report = self._health.report()
-            body = json.dumps({key: report[key] for key in ("healthy", "threads")}).encode() + b"\n"
+            shown = {key: report[key] for key in ("healthy", "threads")}
+            if report["stuck"]:
+                # The sentences name users' processes.
+                shown["stuck"] = ["see `raccoon status`"] if self._core.settings.web.hide_names else report["stuck"]
+            body = json.dumps(shown).encode() + b"\n"
             status = HTTPStatus.OK if report["healthy"] else HTTPStatus.SERVICE_UNAVAILABLE
             answer(Reply(status, "application/json", body))
         else:

@@ -5,6 +5,7 @@ ALTER TABLE jobs ADD COLUMN reason_code TEXT NOT NULL DEFAULT '';
 ALTER TABLE jobs ADD COLUMN reason_by TEXT NOT NULL DEFAULT '';
 ALTER TABLE jobs ADD COLUMN batch_host TEXT NOT NULL DEFAULT '';
 ALTER TABLE jobs ADD COLUMN false_starts INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE jobs ADD COLUMN original_shares TEXT;
 
 -- The code of the reason that an event's detail quotes. Only that of a failed start is worth finding in old events.
 ALTER TABLE events ADD COLUMN reason_code TEXT NOT NULL DEFAULT '';

@@ -1,0 +1,1 @@
+"""Running jobs: keeping what their hosts do in step with what is committed."""

@@ -1,0 +1,391 @@
+"""Keeping each active job and its hosts in step. Belongs to the wiki thread.
+
+One step does it all, and is safe to repeat: commit what the hosts have reported, then send them what is committed.
+Start-up runs that same step for every active job, so there is no separate recovery code. Work on one job that raises
+ends that job with the cause, and no other.
+"""
+
+import logging
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from raccoon.daemon import clock
+from raccoon.daemon.core import Core
+from raccoon.daemon.jobs import deadlines, takeover
+from raccoon.daemon.jobs.attempt import Attempt, Host, lease_id
+from raccoon.daemon.jobs.failed_starts import FailedStarts
+from raccoon.daemon.jobs.outcomes import Outcomes, Update
+from raccoon.daemon.jobs.specification import Specifications
+from raccoon.daemon.jobs.takeover import Finding
+from raccoon.daemon.ledger import Change
+from raccoon.daemon.ledger import Update as Committed
+from raccoon.daemon.methods import Caller
+from raccoon.daemon.nodes.link import Link
+from raccoon.daemon.nodes.links import Links
+from raccoon.execution import format1
+from raccoon.execution.spool import Spool
+from raccoon.model import transitions
+from raccoon.model.errors import Fault, RaccoonError
+from raccoon.model.job import MASTER_HOST, Job
+from raccoon.model.reason import NO_REASON, Code, Reason
+from raccoon.model.states import ACTIVE, FINAL, State
+from raccoon.model.units import format_duration
+from raccoon.protocol.leases import Ending, Hello, Holding, Phase, Report, Result
+from raccoon.protocol.records import to_json
+
+_TICK_SECONDS = 0.5
+_RETRY_SECONDS = 1.0
+log = logging.getLogger(__name__)
+
+
+class Reconciler:
+    def __init__(self, core: Core, links: Links) -> None:
+        self._core, self._ledger, self._links = core, core.ledger, links
+        self._specifications = Specifications(core)
+        self._failed_starts = FailedStarts(core)
+        self._outcomes = Outcomes(self._failed_starts, core.inventory.has_claim)
+        self._attempts: dict[str, Attempt] = {}  # by job
+        self._due: dict[str, None] = {}
+        self._deadlines: dict[str, float] = {}  # by job, on the monotonic clock
+        self._is_ticking = False
+        links.listener = self
+        for job in core.ledger.active.values():
+            self._attempt_of(job, may_have_leases=True)
+            self._soon(job.id)
+        core.ledger.after_commit.append(self._on_commit)
+
+    def stop_unsaved(self, job: Job, outcome: State, reason: Reason) -> None:
+        """Stop an active job now, though the disk refuses to record that. It is committed when there is room."""
+        self._attempt_of(job).unsaved_stop = Ending(outcome, reason, ordered=True)
+        self._soon(job.id)
+
+    def terminal(self, caller: Caller, job_id: str) -> Future[dict[str, Any] | None]:
+        """Say where an interactive job's terminal is, once it waits for its user. An internal method."""
+
+        def find() -> dict[str, Any] | None:
+            job = self._ledger.active.get(job_id)
+            if job is None or job.reason.code is not Code.TERMINAL:
+                return None
+            caller.require_owner(job, "attach to")
+            return self._specifications.terminal(job, self._attempt_of(job))
+
+        return self._core.wiki.call(find)
+
+    def unclean_nodes(self, job: Job) -> list[str]:
+        return [node for host in self._attempt_of(job).hosts if not host.is_clean for node in host.nodes]
+
+    def _attempt_of(self, job: Job, may_have_leases: bool = False) -> Attempt:
+        if job.id in self._attempts:
+            return self._attempts[job.id]
+        hosts: dict[Link, Host] = {}
+        for share in job.original_shares or job.shares:
+            if link := self._links.to_node(share.node):
+                hosts.setdefault(link, Host(link, may_have_leases or bool(job.batch_host))).shares.append(share)
+        if job.batch_host:
+            first = self._links.to_host(job.batch_host)
+        else:
+            on_node = self._core.settings.runs_on_node(job.request)
+            first = (on_node and self._links.to_node(job.shares[0].node)) or self._links.to_host(MASTER_HOST)
+        batch = hosts.setdefault(first, Host(first, may_have_leases or bool(job.batch_host)))
+        start_by = self._core.wiki.now() + deadlines.start_seconds(self._core)
+        attempt = self._attempts[job.id] = Attempt(job, batch, list(hosts.values()), start_by)
+        for link in hosts:
+            link.leases[attempt.lease_id] = job.id
+        return attempt
+
+    def _on_commit(self, updates: Sequence[Committed]) -> None:
+        for before, job, _ in updates:
+            if before is None:
+                continue
+            attempt = self._attempts.get(job.id)
+            if attempt and attempt.failed_start and job.false_starts > before.false_starts:
+                self._failed_starts.note_false_start(job, *attempt.failed_start)
+            if before.state is State.STARTING and job.state is State.RUNNING:
+                self._failed_starts.note_begin(job)
+            if job.state in FINAL:
+                self._failed_starts.forget(job)
+            if job.state in ACTIVE:
+                self._soon(job.id)
+            elif attempt is not None:
+                self._drop(job, attempt)
+
+    def _drop(self, job: Job, attempt: Attempt) -> None:
+        """Let the hosts forget an attempt whose end is committed."""
+        del self._attempts[job.id]
+        self._deadlines.pop(job.id, None)
+        self._core.stuck.note(f"job {job.id}", "")
+        for host in attempt.hosts:
+            del host.link.leases[attempt.lease_id]
+            if host.may_have_lease and attempt.lease_id not in host.link.leftovers:
+                self._links.forget(host.link, attempt.lease_id, host.nodes, host.report, _given_up(job))
+
+    def _soon(self, job_id: str) -> None:
+        if not self._due:
+            self._core.wiki.post(self._reconcile_due)
+        self._due[job_id] = None
+
+    def _wake_at(self, job: Job, moment: float) -> None:
+        self._deadlines[job.id] = min(moment, self._deadlines.get(job.id, moment))
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._core.wiki.later(_TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        now = self._core.wiki.now()
+        for job_id in [job_id for job_id, moment in self._deadlines.items() if moment <= now]:
+            self._soon(job_id)
+        self._is_ticking = bool(self._deadlines)
+        if self._is_ticking:
+            self._core.wiki.later(_TICK_SECONDS, self._tick)
+
+    def _reconcile_due(self) -> None:
+        due, self._due = self._due, {}
+        changes: dict[str, list[Update]] = {}
+        for job in filter(None, map(self._ledger.active.get, due)):
+            self._deadlines.pop(job.id, None)
+            try:
+                if updates := self._updates_for(job):
+                    changes[job.id] = updates
+                else:
+                    self._send_orders(job)
+            except Exception as error:
+                self._on_error(job, error)
+        # The changes to many jobs share one commit, which is most of the cost of a short job.
+        self._commit(changes)
+
+    def _commit(self, changes: dict[str, list[Update]]) -> None:
+        if not changes:
+            return
+        try:
+            with self._ledger.change() as change:
+                for updates in changes.values():
+                    for job, event in updates:
+                        change.put(job, event)
+        except Exception as error:
+            for job_id, updates in changes.items():
+                if len(changes) == 1 or _is_storage_fault(error):
+                    self._on_error(self._ledger.active[job_id], error)
+                else:
+                    self._commit({job_id: updates})
+
+    def _on_error(self, job: Job, error: Exception) -> None:
+        try:
+            if _is_storage_fault(error):
+                self._wake_at(job, self._core.wiki.now() + _RETRY_SECONDS)
+                self._send_orders(job)
+                return
+            if isinstance(error, RaccoonError):
+                reason = Reason(Code.START_FAILED, str(error))
+            else:
+                log.error("job %s: Raccoon failed", job.id, exc_info=error)
+                reason = Reason(Code.INTERNAL_ERROR, f"Raccoon failed on the master: {error!r}")
+            with self._ledger.change() as change:
+                end_at_once(change, job, State.FAILED, reason)
+        except Exception as second_error:
+            self._core.stuck.note(f"job {job.id}", f"job {job.id} cannot be ended: {second_error}")
+            self._wake_at(job, self._core.wiki.now() + self._core.settings.kill_timeout)
+
+    def _updates_for(self, job: Job) -> list[Update]:
+        attempt, now = self._attempt_of(job), time.time()
+        if not job.batch_host and job.state is State.STARTING:
+            attempt.is_overdue = self._has_come(job, attempt.start_by)
+            if gone := next((share.node for share in job.shares if share.node not in self._core.inventory.nodes), None):
+                attempt.displaced = Reason(Code.NODE_DOWN, f"{gone} is no longer in the settings")
+        for host in attempt.hosts:
+            self._assess(job, attempt, host)
+        updates = []
+        while job.state in ACTIVE and (update := self._outcomes.next_update(job, attempt, now)):
+            updates.append(update)
+            job = update.job
+        return updates
+
+    def _has_come(self, job: Job, moment: float) -> bool:
+        """Say whether a deadline has passed. If not, the job is reconciled again when it does."""
+        if self._core.wiki.now() < moment:
+            self._wake_at(job, moment)
+            return False
+        return True
+
+    def _assess(self, job: Job, attempt: Attempt, host: Host) -> None:
+        """Work out whether the job should go on waiting for this host, and drain its nodes if they are at fault."""
+        link, report, inventory = host.link, host.report, self._core.inventory
+        host.given_up, host.may_still_run = NO_REASON, False
+        if report is not None and report.drain and not host.has_drained:
+            node, why = report.drain
+            inventory.drain([node] if node in host.nodes else [], why, replace=False)
+            host.has_drained = True
+        if not link.is_up:
+            self._assess_unreachable(job, host)
+        elif not host.may_have_lease and link.is_cleaning(attempt.lease_id, host.nodes):
+            host.given_up = Reason(Code.NODE_DOWN, f"{link.name} is still ending earlier jobs")
+        elif stuck := (report and report.stuck) or self._overdue_cleanup(job, host):
+            inventory.drain(host.nodes, f"job {job.id} is stuck: {stuck}", replace=False)
+            host.given_up = Reason(Code.INTERNAL_ERROR, f"it is stuck on {link.name}: {stuck}")
+            # A process that has been sent KILL runs no more of the job.
+            host.may_still_run = not (report and report.result) and not self._has_expired(job, host, host.stop_sent_at)
+
+    def _overdue_cleanup(self, job: Job, host: Host) -> str:
+        if host.stop_sent_at is None or host.is_clean:
+            return ""
+        seconds = deadlines.cleanup_seconds(self._core, len(host.nodes))
+        return (
+            f"it is not clean after {format_duration(seconds)}"
+            if self._has_come(job, host.stop_sent_at + seconds)
+            else ""
+        )
+
+    def _assess_unreachable(self, job: Job, host: Host) -> None:
+        link = host.link
+        if not job.batch_host:
+            # Nothing of the job can be running there, so there is nothing to wait for.
+            if job.state is State.CLEANUP or link.is_silent or (link.trouble and not link.is_local):
+                host.given_up = Reason(Code.NODE_DOWN, f"{link.name} is down: {link.trouble}")
+        elif link.name in self._core.inventory.powered_off:
+            host.given_up = Reason(Code.NODE_DOWN, f"its node {link.name} was powered off")
+        elif link.is_silent:
+            has_expired = self._has_expired(job, host, link.heard_at)
+            if link.is_lost or has_expired:
+                whose = "" if link.is_local else "its node "
+                host.given_up = Reason(Code.NODE_DOWN, f"{whose}{link.name} went down: {link.trouble}")
+                host.may_still_run = not has_expired
+
+    def _has_expired(self, job: Job, host: Host, since: float | None) -> bool:
+        """Say whether the host is sure to have ended the job by itself, having had no orders since that moment."""
+        ago = self._core.wiki.now() - (since := since or host.link.heard_at)
+        # Where the host was never heard from, nothing says how long it kept the job suspended.
+        used_seconds = min(job.elapsed_seconds(time.time() - ago), time.time() - ago - (job.started_at or 0))
+        used_seconds = max(0, used_seconds) if host.report or job.ended_at else 0
+        wall_seconds = max(job.request.wall_seconds, host.report.wall_seconds if host.report else 0)
+        return self._has_come(job, since + deadlines.seconds_until_expiry(self._core, job, wall_seconds, used_seconds))
+
+    def _send_orders(self, job: Job) -> None:
+        attempt = self._attempt_of(job)
+        if job.reason.code is Code.RESTORED and job.outcome is None and attempt.unsaved_stop is None:
+            return  # its hosts have later orders than the backup did
+        may_start = job.state is State.STARTING and job.outcome is None and attempt.unsaved_stop is None
+        for host in attempt.hosts:
+            needs_grant = may_start and not job.batch_host and host.sent is None
+            if not host.link.is_up or (host.is_clean and not needs_grant) or attempt.lease_id in host.link.leftovers:
+                continue
+            orders, message = self._specifications.orders(job, attempt, host), {}
+            if needs_grant:
+                message["grant"] = to_json(self._specifications.grant(job, attempt, host))
+            elif may_start and job.batch_host and host is attempt.batch and not host.sent_program:
+                message["program"] = to_json(self._specifications.program(job, attempt))
+                host.sent_program = True
+            if message or orders != host.sent:
+                host.sent, host.may_have_lease = orders, True
+                host.link.send({"op": "lease", "id": attempt.lease_id, "orders": to_json(orders), **message})
+            if orders.stop is not None and host.stop_sent_at is None:
+                host.stop_sent_at = self._core.wiki.now()
+                self._overdue_cleanup(job, host)
+            if needs_grant and host.report is not None:
+                self._soon(job.id)
+
+    def known_leases(self, link: Link) -> dict[str, float]:
+        jobs = {lease: self._ledger.active[job_id] for lease, job_id in link.leases.items()}
+        # Of a restored job, the node knows more than the database does.
+        return {lease: job.submitted_at for lease, job in jobs.items() if job.reason.code is not Code.RESTORED}
+
+    def on_hello(self, link: Link, hello: Hello) -> None:
+        reports = {report.id: report for report in hello.reports}
+        for holding in hello.holdings:
+            try:
+                self._settle(link, holding, reports[holding.id])
+            except Exception as error:
+                log.error("%s: cannot take over lease %s: %r", link.name, holding.id, error)
+                if _is_storage_fault(error):
+                    self._core.wiki.later(self._core.settings.node_timeout / 10, link.greet)
+                else:
+                    self._links.leave_alone(link, holding, reports[holding.id])
+        for lease, job_id in link.leases.items():
+            job, host = self._ledger.active[job_id], self._attempts[job_id].host_at(link)
+            assert host is not None
+            host.forget_connection()
+            report = None if lease in link.leftovers else reports.get(lease)
+            host.may_have_lease = report is not None or bool(job.batch_host)
+            self._take_report(job_id, host, report or (_no_record(lease, link) if job.batch_host else None), True)
+
+    def _settle(self, link: Link, holding: Holding, report: Report) -> None:
+        """Deal with a lease that was not known to be on this host. It is killed only if it is known to be given up."""
+        finding, job = takeover.identify(self._ledger, holding, report)
+        # One that ended so long ago may have been committed, and have left the history since.
+        is_history = report.phase is Phase.CLEAN and report.ended_seconds_ago > self._core.settings.keep_history
+        if finding is Finding.FOREIGN or (job is None and is_history):
+            self._links.leave_alone(link, holding, report)
+        elif finding is Finding.MISSING:
+            with self._ledger.change() as change:
+                job = takeover.take_over(change, job, holding)
+            log.warning("job %s: taken over from %s, which runs it unknown to the database", job.id, link.name)
+            self._make_room_for(job)
+        elif finding is Finding.CURRENT and job is not None and self._attempt_of(job).host_at(link):
+            if job.reason.code is Code.RESTORED and self._attempt_of(job).batch.link is link:
+                with self._ledger.change() as change:
+                    takeover.follow_orders(change, job, holding.orders)
+        else:
+            assert job is not None
+            self._links.forget(link, holding.id, holding.nodes, report, _given_up(job))
+
+    def _make_room_for(self, job: Job) -> None:
+        """Queue again the jobs that were given a taken-over job's processors, and have yet to start."""
+        for host in self._attempt_of(job).hosts:
+            for other in map(self._ledger.active.__getitem__, host.link.leases.values()):
+                if not other.batch_host and not set(host.nodes).isdisjoint(share.node for share in other.shares):
+                    self._attempts[other.id].displaced = Reason(Code.NODE_DOWN, f"job {job.id} was found on its nodes")
+                    self._soon(other.id)
+            # Its other hosts may have said hello before the job was known.
+            if host.link.is_up:
+                host.link.greet()
+
+    def on_report(self, link: Link, report: Report) -> None:
+        job_id = link.leases.get(report.id)
+        if job_id is not None and (host := self._attempts[job_id].host_at(link)):
+            self._take_report(job_id, host, report, False)
+
+    def _take_report(self, job_id: str, host: Host, report: Report | None, is_fresh: bool) -> None:
+        host.report, host.reported_at, host.report_is_fresh = report, time.time(), is_fresh
+        self._soon(job_id)
+
+    def on_link_change(self, link: Link) -> None:
+        for job_id in link.leases.values():
+            self._soon(job_id)
+
+
+def end_at_once(change: Change, job: Job, outcome: State, reason: Reason) -> None:
+    """Finish an active job without waiting for its hosts. They are told to kill what is left of it."""
+    change.put(job := transitions.abort(change.current(job), outcome, reason, change.now))
+    change.put(transitions.finish(job))
+
+
+def _no_record(lease: str, link: Link) -> Report:
+    """Speak for a host that has lost a lease under which the job may have run."""
+    ending = Ending(State.LOST, Reason(Code.NODE_RESTARTED, f"{link.name} was restarted while the job ran"))
+    return Report(lease, Phase.CLEAN, ending=ending, result=Result(ending, time.time()))
+
+
+def _given_up(job: Job) -> Ending:
+    reason = job.reason if job.state in FINAL and job.reason else Reason(Code.NODE_DOWN, "the master had given it up")
+    return Ending(State.FAILED, reason, ordered=True)
+
+
+def _is_storage_fault(error: Exception) -> bool:
+    return isinstance(error, RaccoonError) and error.code is Fault.STORAGE
+
+
+def install(core: Core) -> Reconciler:
+    # Refused here, where the administrator sees it, and not only by the node daemon.
+    spool = Spool(str(core.instance.spool))
+    if spool.format == 1:
+        starting = (job for job in core.ledger.active.values() if job.state is State.STARTING)
+        format1.note_starting_jobs(
+            spool.directory, (lease_id(job) for job in starting if job.reason.code is not Code.RESTORED)
+        )
+    links = Links(core)
+    # Limits are on the monotonic clock, but plans, listings and Maui go by start times.
+    clock.on_step(core.wiki, links.greet_all)
+    clock.on_step(core.wiki, core.rules.changed)
+    reconciler = Reconciler(core, links)
+    core.methods.add("terminal", reconciler.terminal)
+    return reconciler

@@ -1,0 +1,10 @@
+"""Run by path, with site-packages off, so that the launcher stays small."""
+
+import os
+import sys
+
+sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
+
+from raccoon.execution.launcher import serve
+
+serve(channel_descriptor=int(sys.argv[1]))

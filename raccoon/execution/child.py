@@ -1,0 +1,133 @@
+"""Turning a forked process into the user's program: a job's, in a fork of its shepherd, or a step's.
+
+The order matters: nothing is entered, opened or executed until the user's identity has replaced the daemon's.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import pwd
+import signal
+import termios
+import warnings  # noqa: F401 - os.execvpe imports it, when the user may no longer be able to read it
+from collections.abc import Callable, Collection, Sequence
+from typing import NoReturn
+
+from raccoon.model.program import Program
+from raccoon.model.text import to_bytes
+from raccoon.system import limits
+
+_CATCHABLE_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+
+
+class StartError(Exception):
+    """Why a program could not be started."""
+
+    def __init__(self, message: str, number: int | None = None, was_executing: bool = False) -> None:
+        super().__init__(message)
+        self.errno, self.was_executing = number, was_executing
+
+
+def start_session(streams: Sequence[int], is_terminal: bool) -> None:
+    """Leave the parent's session and signal handling, and take these three streams."""
+    signal.set_wakeup_fd(-1)
+    for number in _CATCHABLE_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    os.setsid()
+    for standard, stream in enumerate(streams):
+        os.dup2(stream, standard)
+    if is_terminal:
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def assume_identity(user: str, uid: int, gid: int) -> None:
+    """Take the user's groups, group and uid, in that order, and check that root cannot be regained."""
+    if os.geteuid() == 0:
+        try:
+            account = pwd.getpwuid(uid)
+        except KeyError:
+            raise StartError(f"user {user} no longer exists") from None
+        groups = os.getgrouplist(account.pw_name, account.pw_gid)
+        if gid not in groups and uid != 0:
+            raise StartError(f"user {user} no longer belongs to group {gid}")
+        try:
+            os.setgroups(groups)
+            os.setresgid(gid, gid, gid)
+            os.setresuid(uid, uid, uid)
+        except OSError as error:
+            raise StartError(f"cannot become user {user}: {error.strerror}", error.errno) from None
+    if os.getresuid() != (uid,) * 3:
+        raise StartError(f"cannot become user {user}: the node daemon does not run as root")
+    if uid != 0:
+        with contextlib.suppress(PermissionError):
+            os.setuid(0)
+            raise StartError("root's privileges could not be given up")
+
+
+def execute(program: Program, cores: Collection[int], announce: Callable[[str | None], object]) -> NoReturn:
+    """Replace this process with the program, or raise StartError.
+
+    `announce` is told of each action that may block, and is given None just before the program is executed.
+    """
+    action, is_executing = "start", False
+    try:
+        if cores and program.pinned:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, cores)
+        os.umask(program.umask)
+        announce(action := f"enter the working directory {program.workdir}")
+        os.chdir(to_bytes(program.workdir))
+        # Appending keeps both streams whole when two names lead to one file.
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | (0 if program.append else os.O_TRUNC)
+        for standard, path in ((2, program.stderr), (1, program.stdout)):
+            if path is not None:
+                announce(action := f"write the output file {path}")
+                os.dup2(os.open(to_bytes(path), flags, 0o666), standard)
+        if program.stdin is not None:
+            announce(action := f"open {program.stdin} for input")
+            os.dup2(os.open(to_bytes(program.stdin), os.O_RDONLY | os.O_NOCTTY), 0)
+        argv = [to_bytes(word) for word in _command(program)]
+        environment = {to_bytes(name): to_bytes(value) for name, value in _environment(program).items()}
+        action, is_executing = f"run {program.argv[0]}", True
+        announce(None)
+        # Last, since a low limit could stop Python itself.
+        limits.set_soft_limits(program.limits)
+        _exec(argv, environment)
+    except OSError as error:
+        raise StartError(f"cannot {action}: {error.strerror}", error.errno, is_executing) from None
+    except ValueError as error:
+        raise StartError(f"cannot {action}: {error}") from None
+
+
+def _command(program: Program) -> list[str]:
+    """A script finds the files beside it by its own path, so its copy runs only if the original has changed or gone."""
+    if program.original is None:
+        return program.argv
+    original, copy = program.original
+    with contextlib.suppress(OSError):
+        if os.path.getsize(to_bytes(original)) == os.path.getsize(to_bytes(copy)):
+            with open(to_bytes(original), "rb") as first, open(to_bytes(copy), "rb") as second:
+                if first.read() == second.read():
+                    return [original if word == copy else word for word in program.argv]
+    return program.argv
+
+
+def _environment(program: Program) -> dict[str, str]:
+    if not program.default_tmpdir:
+        return program.environment
+    own = to_bytes(program.environment.get("TMPDIR", ""))
+    if os.path.isabs(own) and os.path.isdir(own) and os.access(own, os.W_OK | os.X_OK):
+        return program.environment
+    return program.environment | {"TMPDIR": program.default_tmpdir}
+
+
+def _exec(argv: list[bytes], environment: dict[bytes, bytes]) -> NoReturn:
+    """Like a shell, run a file that has no `#!` line with sh."""
+    try:
+        os.execvpe(argv[0], argv, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    os.execve("/bin/sh", [b"sh", b"-c", b'exec "$0" "$@"', *argv], environment)

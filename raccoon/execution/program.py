@@ -1,0 +1,174 @@
+"""A job's program as its shepherd sees it: forked, on its way to being executed, running, and gone."""
+
+import contextlib
+import errno
+import os
+import signal
+import time
+from typing import NoReturn
+
+from raccoon.execution import child, spool
+from raccoon.execution.container import Container
+from raccoon.model.program import Program
+from raccoon.model.reason import NO_REASON, Code, Reason
+from raccoon.model.states import State
+from raccoon.model.text import from_bytes, printable, to_bytes
+from raccoon.protocol.leases import Ending, Lease
+from raccoon.system import processes
+
+# The child's messages to the shepherd. Each is one of these, some text, and a NUL.
+_ACTION, _EXECUTING, _FAILED, _SHORTAGE = b"A", b"X", b"F", b"S"
+# A shepherd holds about ten. Before Linux 5.9, and in conda's Python, a range is closed one number at a time.
+_HIGHEST_DESCRIPTOR = 64
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_SHORTAGE_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_LAST_LINE_SECONDS = 5
+
+
+def is_shortage(error: OSError) -> bool:
+    """Whether the host is short of something that may come back, so that a start should wait."""
+    return error.errno in (*_DISK_ERRORS, *_SHORTAGE_ERRORS)
+
+
+def shortage_reason(error: OSError) -> Reason:
+    if error.errno in _DISK_ERRORS:
+        return Reason(Code.DISK_FULL, f"waits until its files can be written: {error.strerror}")
+    return Reason(Code.PROCESS_SHORTAGE, f"waits until a process can be started: {error.strerror}")
+
+
+class ProgramProcess:
+    """The child can block on a hung file system or a FIFO, so it reports its progress through a pipe."""
+
+    def __init__(
+        self,
+        program: Program,
+        lease: Lease,
+        cores: tuple[int, ...],
+        container: Container,
+        claim: int,
+        terminal: int | None,
+    ) -> None:
+        """Fork the program. Raises OSError if that fails."""
+        self.progress, reporting = os.pipe()
+        self.forked_at = time.monotonic()
+        self.began_at: float | None = None  # when it was executed, on the monotonic clock
+        self.failure: Reason = NO_REASON  # why it could not be
+        self.wait_status: int | None = None
+        self._messages = b""
+        # Until the child has dropped this process's handler, which would swallow a cancel.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            self.pid = os.fork()
+            if self.pid == 0:
+                _become(program, lease, cores, container, claim, terminal, reporting)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            os.close(reporting)
+
+    def read_progress(self) -> bool:
+        """Take what the child has written. Returns whether there may be more: the pipe closes at exec."""
+        if data := os.read(self.progress, 65536):
+            self._messages += data
+            return True
+        kind, text = self._last_message()
+        if kind == _EXECUTING:
+            self.began_at = time.monotonic()
+        elif kind in (_FAILED, _SHORTAGE):
+            self.failure = Reason(Code.START_FAILED if kind == _FAILED else Code.PROCESS_SHORTAGE, text)
+        return False
+
+    def _last_message(self) -> tuple[bytes, str]:
+        message = self._messages.removesuffix(b"\0").rpartition(b"\0")[2]
+        return message[:1], from_bytes(message[1:])
+
+    @property
+    def waits_for(self) -> Reason:
+        kind, text = self._last_message()
+        return Reason(Code.OPENING_FILES, f"waits to {text}") if kind == _ACTION else NO_REASON
+
+    @property
+    def exit_code_and_signal(self) -> tuple[int | None, int | None]:
+        if self.wait_status is None or self.began_at is None:
+            return None, None
+        code = os.waitstatus_to_exitcode(self.wait_status)
+        return (code, None) if code >= 0 else (None, -code)
+
+    def ending(self) -> Ending:
+        """Say how the program ended by itself."""
+        if self.failure:
+            return Ending(State.FAILED, self.failure)
+        code = os.waitstatus_to_exitcode(self.wait_status or 0)
+        if code < 0:
+            text = f"it was killed by signal {-code} ({signal.strsignal(-code)})"
+            return Ending(State.FAILED, Reason(Code.SIGNAL, text))
+        if code > 0:
+            return Ending(State.FAILED, Reason(Code.EXIT_STATUS, f"it exited with status {code}"))
+        return Ending(State.COMPLETED, NO_REASON)
+
+
+def _become(
+    program: Program,
+    lease: Lease,
+    cores: tuple[int, ...],
+    container: Container,
+    claim: int,
+    terminal: int | None,
+    reporting: int,
+) -> NoReturn:
+    def report(kind: bytes, text: str = "") -> None:
+        os.write(reporting, kind + to_bytes(text) + b"\0")
+
+    try:
+        # While this process still holds the lock, so that the next shepherd cannot miss it.
+        with contextlib.suppress(OSError):
+            spool.add_to_claim(claim, processes.own_key())
+        container.enter()
+        stream = os.open(os.devnull, os.O_RDWR) if terminal is None else terminal
+        child.start_session([stream] * 3, is_terminal=terminal is not None)
+        os.closerange(3, reporting)
+        os.closerange(reporting + 1, _HIGHEST_DESCRIPTOR)
+        report(_ACTION, f"become user {lease.user}")
+        child.assume_identity(lease.user, lease.uid, lease.gid)
+        child.execute(program, cores, lambda action: report(_ACTION, action) if action else report(_EXECUTING))
+    except BaseException as error:
+        # The kernel refuses the exec of a user who is over their limit on processes.
+        if isinstance(error, child.StartError) and error.was_executing and error.errno == errno.EAGAIN:
+            report(_SHORTAGE, f"waits until {lease.user} is under the limit on processes")
+        else:
+            report(_FAILED, str(error) or repr(error))
+            os.write(2, to_bytes(f"raccoon: {error}\n"))
+    finally:
+        os._exit(127)
+
+
+def write_last_line(lease: Lease, reason: Reason) -> None:
+    """Say at the end of the job's error output why it was ended. A fork does it, as the user, and for a short time."""
+    if lease.stderr is None:
+        return
+    try:
+        pid = os.fork()
+    except OSError:
+        return
+    if pid == 0:
+        try:
+            os.closerange(3, _HIGHEST_DESCRIPTOR)
+            child.assume_identity(lease.user, lease.uid, lease.gid)
+            _append_line(lease.stderr, f"raccoon: job {lease.job_id} was ended: {printable(reason.text)}")
+        finally:
+            os._exit(0)
+    deadline = time.monotonic() + _LAST_LINE_SECONDS
+    while not os.waitpid(pid, os.WNOHANG)[0]:
+        if time.monotonic() > deadline:
+            os.kill(pid, signal.SIGKILL)
+            return
+        time.sleep(0.002)
+
+
+def _append_line(path: str, line: str) -> None:
+    output = os.open(to_bytes(path), os.O_WRONLY | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK)
+    # A progress bar leaves its line open.
+    with contextlib.suppress(OSError):
+        if size := os.fstat(output).st_size:
+            last = os.pread(os.open(to_bytes(path), os.O_RDONLY | os.O_NONBLOCK), 1, size - 1)
+            line = line if last == b"\n" else f"\n{line}"
+    os.write(output, f"{line}\n".encode())

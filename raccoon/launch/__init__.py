@@ -1,1 +1,0 @@
-"""The daemon's side of starting a job on the master: the spool and the launcher."""

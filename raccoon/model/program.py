@@ -1,0 +1,22 @@
+"""A program to run, with all that its process is to start with: a job's, or a step's."""
+
+from typing import NamedTuple
+
+# In the environment of all a job's processes.
+TAG_VARIABLE = "RACCOON_JOB_TAG"
+
+
+class Program(NamedTuple):
+    argv: list[str]
+    environment: dict[str, str]
+    workdir: str
+    umask: int
+    limits: dict[str, int]  # soft resource limits
+    # Without a file's name, a stream stays as it is.
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    append: bool = False
+    original: tuple[str, str] | None = None  # a script's own path, and its copy's
+    default_tmpdir: str = ""  # becomes TMPDIR, unless the environment's own is usable
+    pinned: bool = True  # to the job's cores
