@@ -16,6 +16,7 @@ import time
 from raccoon.execution import spool
 from raccoon.execution.container import Container
 from raccoon.execution.container.process_tree import ProcessTree
+from raccoon.execution.control import DaemonConnections
 from raccoon.execution.program import ProgramProcess, is_shortage, shortage_reason, write_last_line
 from raccoon.execution.records import Control, Inherited, ShepherdRequest, Status, uptime
 from raccoon.execution.steps import StepServer
@@ -24,7 +25,6 @@ from raccoon.model.program import Program
 from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import State
 from raccoon.model.units import format_duration
-from raccoon.protocol import records
 from raccoon.protocol.leases import ATTACH_SECONDS, Ending, Result
 from raccoon.system import processes
 from raccoon.system.processes import Process
@@ -60,59 +60,11 @@ class _Stopwatch:
         return self._counted_seconds + (0 if self._since is None else time.monotonic() - self._since)
 
 
-class _Daemons:
-    """The connections from the node daemon, which makes a new one each time that it starts."""
-
-    def __init__(self, listener: socket.socket, selector: selectors.BaseSelector) -> None:
-        self._listener, self._selector = listener, selector
-        self._buffers: dict[socket.socket, bytearray] = {}
-        self._told: Status | None = None
-        self.controls: list[Control] = []
-        selector.register(listener, selectors.EVENT_READ, self._accept)
-
-    def first_control(self) -> Control | None:
-        """Wait for the orders of the daemon that asked for this shepherd. None if it died first."""
-        self._accept()
-        while self._buffers and not self.controls:
-            self._read(next(iter(self._buffers)))
-        return self.controls[0] if self.controls else None
-
-    def _accept(self) -> None:
-        daemon, _ = self._listener.accept()
-        self._buffers[daemon] = bytearray()
-        self._selector.register(daemon, selectors.EVENT_READ, lambda: self._read(daemon))
-
-    def _read(self, daemon: socket.socket) -> None:
-        try:
-            data = daemon.recv(65536)
-        except OSError:
-            data = b""
-        self._buffers[daemon] += data
-        if b"\n" in data:
-            *lines, self._buffers[daemon] = self._buffers[daemon].split(b"\n")
-            self.controls += [records.from_line(Control, bytes(line)) for line in lines]
-            self._told = None
-        elif not data:
-            self._selector.unregister(daemon)
-            del self._buffers[daemon]
-            daemon.close()
-
-    def tell(self, status: Status) -> None:
-        # The start time is worked out afresh each time, and so differs a little.
-        gist = status._replace(started_at=status.started_at and 1.0)
-        if gist != self._told:
-            self._told = gist
-            for daemon in self._buffers:
-                # A daemon that is stopped must not stop the shepherd too. It reads `exit` in the end.
-                with contextlib.suppress(OSError):
-                    daemon.send(records.to_line(status), socket.MSG_DONTWAIT)
-
-
 class Shepherd:
     def __init__(self, request: ShepherdRequest, listener: socket.socket) -> None:
         self._entry, self._lock = spool.Entry(request.directory), request.lock
         self._selector = selectors.PollSelector()
-        self._daemons = _Daemons(listener, self._selector)
+        self._daemons = DaemonConnections(listener, self._selector)
         self._claim: int | None = None
         self._is_successor = False  # to a shepherd that had claimed the attempt
         self._program: Program | None = None  # while it waits for a terminal

@@ -66,6 +66,8 @@ class Code(StrEnum):
         return cls.OTHER
 
 
+# The program exited, or was killed by something other than Raccoon.
+OWN_ENDINGS = frozenset({Code.NONE, Code.EXIT_STATUS, Code.SIGNAL})
 # Causes outside the job, for which `--rerun` queues it again.
 HOST_FAULTS = frozenset(
     {

@@ -19,7 +19,7 @@ from raccoon.execution.spool import DamagedFileError, Entry
 from raccoon.model.errors import RaccoonError
 from raccoon.model.node_policy import OwnerAction
 from raccoon.model.program import Program
-from raccoon.model.reason import NO_REASON, Code, Reason
+from raccoon.model.reason import NO_REASON, OWN_ENDINGS, Code, Reason
 from raccoon.model.states import State
 from raccoon.model.units import format_duration
 from raccoon.node.launcher import Launcher, ShepherdConnection
@@ -298,6 +298,8 @@ class Attempt:
     def _take_result(self, result: Result) -> None:
         if result.ending.ordered and self.record.stop is not None:
             result = result._replace(ending=self.record.stop._replace(interrupted=result.ending.interrupted))
+        if self._result is None and self.record.stop is None and result.ending.reason.code not in OWN_ENDINGS:
+            log.info("job %s: %s", self.lease.job_id, result.ending.reason.text)
         self._result, self._waits_for, self.is_empty = self._result or result, NO_REASON, not result.stuck
         if result.stuck:
             self._note_stuck(result.stuck)

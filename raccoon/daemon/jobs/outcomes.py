@@ -12,14 +12,13 @@ from raccoon.daemon.jobs.failed_starts import FailedStarts
 from raccoon.model import transitions
 from raccoon.model.job import MASTER_HOST, OWNER, Job, Usage
 from raccoon.model.node_policy import OwnerAction
-from raccoon.model.reason import HOST_FAULTS, NO_REASON, Code, Reason
+from raccoon.model.reason import HOST_FAULTS, NO_REASON, OWN_ENDINGS, Code, Reason
 from raccoon.model.states import WAITING, State
 from raccoon.model.units import format_duration
 from raccoon.protocol.leases import Ending, Phase, Result
 
 # A job that one of these stops before it has begun is queued again.
 _NOT_THE_JOBS_DOING = HOST_FAULTS | {Code.NODE_OWNER, Code.START_REFUSED, Code.PROCESS_SHORTAGE, Code.DISK_FULL}
-_ENDED_BY_ITSELF = (Code.NONE, Code.EXIT_STATUS, Code.SIGNAL)
 
 
 class Update(NamedTuple):
@@ -135,7 +134,7 @@ class Outcomes:
         """Finish the job once its hosts are clean or given up. One that was given up is cleaned on its return."""
         if not all(host.is_clean or host.given_up for host in attempt.hosts):
             return Update(job)
-        if job.batch_host and job.reason.code in _ENDED_BY_ITSELF and (cause := _cause_elsewhere(job, attempt)):
+        if job.batch_host and job.reason.code in OWN_ENDINGS and (cause := _cause_elsewhere(job, attempt)):
             return Update(_stop(transitions.disregard_outcome(job), cause, now))
         doubtful = [host for host in attempt.hosts if host.may_still_run and not host.is_clean]
         if doubtful and job.batch_host and job.outcome in WAITING:

@@ -169,12 +169,10 @@ class Links:
 
     def on_hello(self, link: Link, hello: Hello) -> None:
         link.unavailable = hello.unavailable or {}
-        still_there = {holding.id for holding in hello.holdings}
-        self._drop_leftovers(link, link.leftovers.keys() - still_there)
-        link.leftovers.clear()
+        # A lease that was given up after the greeting was sent is not among the holdings, and is still being killed.
+        unclean = {report.id for report in hello.reports if report.phase is not Phase.CLEAN}
+        self._drop_leftovers(link, link.leftovers.keys() - unclean)
         self.listener.on_hello(link, hello)
-        for lease_id in still_there - link.leftovers.keys():
-            self._note_stuck(link, lease_id, "")
 
     def on_message(self, link: Link, message: Message) -> None:
         if message["op"] == "report":
