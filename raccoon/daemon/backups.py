@@ -82,12 +82,13 @@ def make(instance: Instance, folder: Path) -> None:
 
 
 def _copy_database(source: Path, target: Path) -> None:
-    """One snapshot, which keeps no writer waiting. Unlike a copy of the pages, it fails on a damaged table."""
+    """Copy one snapshot, which keeps no writer waiting. A damaged database is refused."""
     target.touch(0o600)
     with (
         contextlib.closing(database.open_for_reading(source)) as db,
         database.storage_faults(f"cannot copy {source} to {target.parent}"),
     ):
+        database.verify(db, source)
         db.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(target),))
     with target.open("rb") as file:
         os.fsync(file.fileno())

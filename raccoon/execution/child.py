@@ -9,16 +9,28 @@ import fcntl
 import os
 import pwd
 import signal
+import stat
 import termios
 import warnings  # noqa: F401 - os.execvpe imports it, when the user may no longer be able to read it
 from collections.abc import Callable, Collection, Sequence
+from enum import Enum
 from typing import NoReturn
 
-from raccoon.model.program import Program
+from raccoon.model.program import SCRATCH_VARIABLE, Program
 from raccoon.model.text import to_bytes
 from raccoon.system import limits
 
 _CATCHABLE_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+
+
+class Stage(Enum):
+    """How far a child has got."""
+
+    PREPARING = b"P"
+    AT_FIFO = b"W"  # it waits for another program to open the other end, which may rightly take long
+    EXECUTING = b"X"
+    FAILED = b"F"
+    SHORT_OF_PROCESSES = b"S"
 
 
 class StartError(Exception):
@@ -66,10 +78,10 @@ def assume_identity(user: str, uid: int, gid: int) -> None:
             raise StartError("root's privileges could not be given up")
 
 
-def execute(program: Program, cores: Collection[int], announce: Callable[[str | None], object]) -> NoReturn:
+def execute(program: Program, cores: Collection[int], announce: Callable[[Stage, str], object]) -> NoReturn:
     """Replace this process with the program, or raise StartError.
 
-    `announce` is told of each action that may block, and is given None just before the program is executed.
+    `announce` is told of each action that may block, before it is taken.
     """
     action, is_executing = "start", False
     try:
@@ -77,21 +89,20 @@ def execute(program: Program, cores: Collection[int], announce: Callable[[str | 
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(0, cores)
         os.umask(program.umask)
-        announce(action := f"enter the working directory {program.workdir}")
+        announce(Stage.PREPARING, action := f"enter the working directory {program.workdir}")
         os.chdir(to_bytes(program.workdir))
         # Appending keeps both streams whole when two names lead to one file.
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | (0 if program.append else os.O_TRUNC)
         for standard, path in ((2, program.stderr), (1, program.stdout)):
             if path is not None:
-                announce(action := f"write the output file {path}")
-                os.dup2(os.open(to_bytes(path), flags, 0o666), standard)
+                os.dup2(_open(path, flags, action := f"write the output file {path}", announce), standard)
         if program.stdin is not None:
-            announce(action := f"open {program.stdin} for input")
-            os.dup2(os.open(to_bytes(program.stdin), os.O_RDONLY | os.O_NOCTTY), 0)
+            action = f"open {program.stdin} for input"
+            os.dup2(_open(program.stdin, os.O_RDONLY | os.O_NOCTTY, action, announce), 0)
         argv = [to_bytes(word) for word in _command(program)]
         environment = {to_bytes(name): to_bytes(value) for name, value in _environment(program).items()}
         action, is_executing = f"run {program.argv[0]}", True
-        announce(None)
+        announce(Stage.EXECUTING, action)
         # Last, since a low limit could stop Python itself.
         limits.set_soft_limits(program.limits)
         _exec(argv, environment)
@@ -99,6 +110,14 @@ def execute(program: Program, cores: Collection[int], announce: Callable[[str | 
         raise StartError(f"cannot {action}: {error.strerror}", error.errno, is_executing) from None
     except ValueError as error:
         raise StartError(f"cannot {action}: {error}") from None
+
+
+def _open(path: str, flags: int, action: str, announce: Callable[[Stage, str], object]) -> int:
+    announce(Stage.PREPARING, action)
+    with contextlib.suppress(FileNotFoundError):
+        if stat.S_ISFIFO(os.stat(to_bytes(path)).st_mode):
+            announce(Stage.AT_FIFO, action)
+    return os.open(to_bytes(path), flags, 0o666)
 
 
 def _command(program: Program) -> list[str]:
@@ -115,12 +134,12 @@ def _command(program: Program) -> list[str]:
 
 
 def _environment(program: Program) -> dict[str, str]:
-    if not program.default_tmpdir:
+    if not program.needs_tmpdir:
         return program.environment
     own = to_bytes(program.environment.get("TMPDIR", ""))
     if os.path.isabs(own) and os.path.isdir(own) and os.access(own, os.W_OK | os.X_OK):
         return program.environment
-    return program.environment | {"TMPDIR": program.default_tmpdir}
+    return program.environment | {"TMPDIR": program.environment[SCRATCH_VARIABLE]}
 
 
 def _exec(argv: list[bytes], environment: dict[bytes, bytes]) -> NoReturn:

@@ -8,16 +8,16 @@ import time
 from typing import NoReturn
 
 from raccoon.execution import child, spool
+from raccoon.execution.child import Stage
 from raccoon.execution.container import Container
 from raccoon.model.program import Program
 from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import State
 from raccoon.model.text import from_bytes, printable, to_bytes
+from raccoon.model.units import format_duration
 from raccoon.protocol.leases import Ending, Lease
 from raccoon.system import processes
 
-# The child's messages to the shepherd. Each is one of these, some text, and a NUL.
-_ACTION, _EXECUTING, _FAILED, _SHORTAGE = b"A", b"X", b"F", b"S"
 # A shepherd holds about ten. Before Linux 5.9, and in conda's Python, a range is closed one number at a time.
 _HIGHEST_DESCRIPTOR = 64
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
@@ -54,7 +54,7 @@ class ProgramProcess:
         self.began_at: float | None = None  # when it was executed, on the monotonic clock
         self.failure: Reason = NO_REASON  # why it could not be
         self.wait_status: int | None = None
-        self._messages = b""
+        self._messages = Stage.PREPARING.value + b"start\0"
         # Until the child has dropped this process's handler, which would swallow a cancel.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:
@@ -70,21 +70,33 @@ class ProgramProcess:
         if data := os.read(self.progress, 65536):
             self._messages += data
             return True
-        kind, text = self._last_message()
-        if kind == _EXECUTING:
+        stage, text = self._last_message()
+        if stage is Stage.EXECUTING:
             self.began_at = time.monotonic()
-        elif kind in (_FAILED, _SHORTAGE):
-            self.failure = Reason(Code.START_FAILED if kind == _FAILED else Code.PROCESS_SHORTAGE, text)
+        elif stage is Stage.FAILED:
+            self.failure = Reason(Code.START_FAILED, text)
+        elif stage is Stage.SHORT_OF_PROCESSES:
+            self.failure = Reason(Code.PROCESS_SHORTAGE, text)
         return False
 
-    def _last_message(self) -> tuple[bytes, str]:
-        message = self._messages.removesuffix(b"\0").rpartition(b"\0")[2]
-        return message[:1], from_bytes(message[1:])
+    def _last_message(self) -> tuple[Stage, str]:
+        """Read the child's latest whole message. Each is a Stage, some text, and a NUL."""
+        message = self._messages.rpartition(b"\0")[0].rpartition(b"\0")[2]
+        return Stage(message[:1]), from_bytes(message[1:])
 
     @property
     def waits_for(self) -> Reason:
-        kind, text = self._last_message()
-        return Reason(Code.OPENING_FILES, f"waits to {text}") if kind == _ACTION else NO_REASON
+        stage, action = self._last_message()
+        return (
+            Reason(Code.OPENING_FILES, f"waits to {action}") if stage in (Stage.PREPARING, Stage.AT_FIFO) else NO_REASON
+        )
+
+    def hang(self, limit_seconds: float) -> Reason:
+        """Say what has kept the child from executing the program for too long, as a dead file server does."""
+        stage, action = self._last_message()
+        if stage is not Stage.PREPARING or time.monotonic() - self.forked_at < limit_seconds:
+            return NO_REASON
+        return Reason(Code.START_FAILED, f"cannot {action}: no answer in {format_duration(round(limit_seconds))}")
 
     @property
     def exit_code_and_signal(self) -> tuple[int | None, int | None]:
@@ -115,8 +127,8 @@ def _become(
     terminal: int | None,
     reporting: int,
 ) -> NoReturn:
-    def report(kind: bytes, text: str = "") -> None:
-        os.write(reporting, kind + to_bytes(text) + b"\0")
+    def report(stage: Stage, text: str) -> None:
+        os.write(reporting, stage.value + to_bytes(text) + b"\0")
 
     try:
         # While this process still holds the lock, so that the next shepherd cannot miss it.
@@ -127,15 +139,15 @@ def _become(
         child.start_session([stream] * 3, is_terminal=terminal is not None)
         os.closerange(3, reporting)
         os.closerange(reporting + 1, _HIGHEST_DESCRIPTOR)
-        report(_ACTION, f"become user {lease.user}")
+        report(Stage.PREPARING, f"become user {lease.user}")
         child.assume_identity(lease.user, lease.uid, lease.gid)
-        child.execute(program, cores, lambda action: report(_ACTION, action) if action else report(_EXECUTING))
+        child.execute(program, cores, report)
     except BaseException as error:
         # The kernel refuses the exec of a user who is over their limit on processes.
         if isinstance(error, child.StartError) and error.was_executing and error.errno == errno.EAGAIN:
-            report(_SHORTAGE, f"waits until {lease.user} is under the limit on processes")
+            report(Stage.SHORT_OF_PROCESSES, f"waits until {lease.user} is under the limit on processes")
         else:
-            report(_FAILED, str(error) or repr(error))
+            report(Stage.FAILED, str(error) or repr(error))
             os.write(2, to_bytes(f"raccoon: {error}\n"))
     finally:
         os._exit(127)

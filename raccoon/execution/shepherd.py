@@ -21,7 +21,7 @@ from raccoon.execution.program import ProgramProcess, is_shortage, shortage_reas
 from raccoon.execution.records import Control, Inherited, ShepherdRequest, Status, uptime
 from raccoon.execution.steps import StepServer
 from raccoon.model.errors import RaccoonError
-from raccoon.model.program import Program
+from raccoon.model.program import SCRATCH_VARIABLE, Program
 from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import State
 from raccoon.model.units import format_duration
@@ -196,6 +196,8 @@ class Shepherd:
             self._start(program, terminal=None)
 
     def _start(self, program: Program, terminal: int | None) -> None:
+        variables = {SCRATCH_VARIABLE: self._lease.scratch}
+        program = program._replace(environment=program.environment | variables)
         try:
             claim = self._make_claim()
             self._process = ProgramProcess(program, self._lease, self._control.cores, self._container, claim, terminal)
@@ -295,6 +297,10 @@ class Shepherd:
     def _keep_limits(self) -> None:
         if self._seconds_left() <= 0:
             self._stop(self._ending_for_time())
+        elif (
+            self._process and self._is_reading_progress and (hang := self._process.hang(self._lease.start_seconds or 0))
+        ):
+            self._stop(Ending(State.FAILED, hang))
         elif time.monotonic() >= self._sample_at():
             self._sampled_at = time.monotonic()
             if limit := self._container.sample():

@@ -23,6 +23,7 @@ from raccoon.system.processes import Key, Process
 
 MAX_STEPS = 10_000
 _MOST_REQUEST_BYTES = 4096
+_MOST_WAITING = 256
 
 
 class Host(Protocol):
@@ -45,6 +46,7 @@ class StepServer:
         self._lease, self._container, self._selector, self._host = lease, container, selector, host
         self._sessions: dict[Key, Key | None] = {}  # for each step, the process that keeps its SSH session open
         self._connections: set[Key] = set()  # the sshd processes that carry the job's own steps
+        self._waiting: dict[socket.socket, None] = {}  # connections that have yet to ask, oldest first
         self._terminal: socket.socket | None = None
         self._slave: int | None = None
         self._listener = sockets.listen(path, 0o600)
@@ -57,10 +59,22 @@ class StepServer:
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            self._watch(listener.accept()[0], self._serve)
+            connection, _ = listener.accept()
+            self._watch(connection, self._serve)
+            self._waiting[connection] = None
+        # A shepherd that ran out of descriptors could keep no limit. A step whose connection is dropped tries again.
+        if len(self._waiting) > _MOST_WAITING:
+            self._stop_waiting(oldest := next(iter(self._waiting)))
+            oldest.close()
+
+    def _stop_waiting(self, connection: socket.socket) -> None:
+        self._selector.unregister(connection)
+        del self._waiting[connection]
 
     def _serve(self, connection: socket.socket) -> None:
-        self._selector.unregister(connection)
+        if connection not in self._waiting:
+            return
+        self._stop_waiting(connection)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
             peer = sockets.peer_of(connection)
             request, caller = json.loads(connection.recv(_MOST_REQUEST_BYTES)), processes.inspect(peer.pid)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 # In the environment of all a job's processes.
 TAG_VARIABLE = "RACCOON_JOB_TAG"
+SCRATCH_VARIABLE = "RACCOON_SCRATCH"
 
 
 class Program(NamedTuple):
@@ -18,5 +19,5 @@ class Program(NamedTuple):
     stderr: str | None = None
     append: bool = False
     original: tuple[str, str] | None = None  # a script's own path, and its copy's
-    default_tmpdir: str = ""  # becomes TMPDIR, unless the environment's own is usable
+    needs_tmpdir: bool = False  # the job's scratch directory becomes TMPDIR, unless the one that it has is usable
     pinned: bool = True  # to the job's cores

@@ -45,7 +45,7 @@ class Host(Protocol):
     clock: Any
     launcher: Launcher
 
-    def make_directories(self, grant: Grant) -> Awaitable[None]:
+    def make_directories(self, grant: Grant) -> Awaitable[Lease]:
         """Check the user, and write the job's files. Raises RaccoonError or OSError if the job cannot run here."""
 
     def remove_directories(self, record: LeaseRecord) -> Awaitable[None]: ...
@@ -202,7 +202,8 @@ class Attempt:
         try:
             self.entry.create()
             self.entry.save(self.record)
-            await self._host.make_directories(grant)
+            lease = await self._host.make_directories(grant)
+            self.record = self.record._replace(lease=lease)
         except RaccoonError as error:
             self._refuse(str(error))
         except OSError as error:

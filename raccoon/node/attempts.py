@@ -183,7 +183,7 @@ class Attempts:
     def _claim_text(self, node: str) -> str:
         return f"{node} is not available: {self.unavailable[node]}"
 
-    def make_directories(self, grant: Grant) -> Awaitable[None]:
+    def make_directories(self, grant: Grant) -> Awaitable[Lease]:
         return self._directories.make(grant)
 
     def remove_directories(self, record: LeaseRecord) -> Awaitable[None]:

@@ -32,8 +32,9 @@ class JobDirectories:
     def job_directory(self, lease_id: str) -> str:
         return node_socket.job_directory(self._home, lease_id)
 
-    async def make(self, grant: Grant) -> None:
-        await self._threads.call(_make, grant)
+    async def make(self, grant: Grant) -> Lease:
+        """Check the user, and make the directories. Returns the lease, with the scratch directory that it got."""
+        return await self._threads.call(_make, grant)
 
     async def remove(self, record: LeaseRecord) -> None:
         lease = record.lease
@@ -44,7 +45,7 @@ class JobDirectories:
                 log.error("job %s: %s is left behind: %s", lease.job_id, lease.scratch, failure)
 
 
-def _make(grant: Grant) -> None:
+def _make(grant: Grant) -> Lease:
     lease = grant.lease
     if lease.node:
         _check_user(lease)
@@ -59,11 +60,15 @@ def _make(grant: Grant) -> None:
             file.write(to_bytes(text))
             os.fchmod(file.fileno(), 0o500)
             os.fchown(file.fileno(), lease.uid, -1)
+    if not lease.cpus and not os.path.isdir(os.path.dirname(lease.scratch)):
+        # The master's host is no compute node, so it need not have their scratch disk.
+        lease = lease._replace(scratch=f"/tmp/{os.path.basename(lease.scratch)}")
     with contextlib.suppress(FileExistsError):
         os.mkdir(lease.scratch, 0o700)
     if not _is_directory_of(lease.scratch, lease.uid, os.geteuid()):
         raise RaccoonError(f"on {lease.host}, {lease.scratch} already belongs to someone else")
     os.chown(lease.scratch, lease.uid, lease.gid if os.geteuid() == 0 else -1, follow_symlinks=False)
+    return lease
 
 
 def _check_user(lease: Lease) -> None:

@@ -83,6 +83,7 @@ def probe(home: str, questions: dict[str, Any]) -> dict[str, Any]:
         "uids": uids(questions["users"]),
         "folders": fingerprints(questions["folders"]),
         "not_executable": [path for path in questions["programs"] if not os.access(path, os.X_OK)],
+        "has_scratch": os.access(f"{questions.get('scratch', '/tmp')}/.", os.W_OK),
         "ssh_lacks": list(_ssh_lacks(questions["master"])) if questions["for_everyone"] else [],
         "utc_offset": time.localtime().tm_gmtoff,
         "time": time.time(),

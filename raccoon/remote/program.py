@@ -48,7 +48,7 @@ def _become(launch: Launch, streams: list[int], cores: Collection[int], making_s
         child.start_session(streams, is_terminal=launch.terminal is not None)
         # What follows can block on a file system or a FIFO, and must not keep the step from listening.
         os.close(making_session)
-        child.execute(launch.program, cores, announce=lambda _: None)
+        child.execute(launch.program, cores, announce=lambda stage, action: None)
     except child.StartError as error:
         if error.was_executing and error.errno == errno.ENOENT:
             status = _NOT_FOUND

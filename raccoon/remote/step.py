@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from raccoon.model.errors import RaccoonError
-from raccoon.model.program import TAG_VARIABLE
+from raccoon.model.program import SCRATCH_VARIABLE, TAG_VARIABLE
 from raccoon.protocol import frames, node_socket, ssh
 from raccoon.protocol.frames import Kind, Launch
 from raccoon.protocol.node_socket import Message
@@ -123,7 +123,7 @@ class Step:
         """Give the program the variables of the job that it has joined."""
         variables = {TAG_VARIABLE: job["lease"]} if "lease" in job else {}
         if scratch := job.get("scratch"):
-            variables["RACCOON_SCRATCH"] = scratch
+            variables[SCRATCH_VARIABLE] = scratch
         if scratch and self._local and launch.private_temporary_files:
             os.makedirs(own := f"{scratch}/{launch.node}", exist_ok=True)
             variables |= {"OMPI_MCA_orte_tmpdir_base": own, "OMPI_MCA_btl_vader_backing_directory": own}

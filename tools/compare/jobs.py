@@ -38,7 +38,7 @@ def _start(ours: Raccoon, theirs: Slurm) -> Row:
     chance = random.Random(1)
 
     def delay(system: Raccoon | Slurm) -> float:
-        # Once no idle shepherd is left, and at a random moment, since Slurm works in rounds of a second.
+        # At a random moment, since Slurm works in rounds of a second.
         time.sleep(chance.uniform(1.1, 2.1))
         return system.start_delay(*system.SUBMIT)
 

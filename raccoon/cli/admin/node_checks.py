@@ -91,6 +91,7 @@ class _Survey:
             "users": list(self._uids),
             "folders": list(self._folders),
             "programs": sorted({path for entry in settings.nodes for path in self._hooks(entry)}),
+            "scratch": settings.scratch,
             "master": settings.master_name or socket.gethostname(),
             "for_everyone": self._for_everyone,
         }
@@ -136,6 +137,11 @@ class _Survey:
             )
         for path in set(facts["not_executable"]).intersection(self._hooks(self._ranges[name])):
             yield "error", f"the hook {path} is missing or not executable, which would drain the node"
+        if not facts.get("has_scratch", True):
+            yield (
+                "error",
+                f"the scratch directory {self._settings.scratch} is missing or not writable, so no job can start",
+            )
         yield from self._clock_faults(name, facts)
         lacks = facts["ssh_lacks"]
         if self._for_everyone and not probe.knows_key_of(name):

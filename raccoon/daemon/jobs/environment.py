@@ -7,7 +7,7 @@ from raccoon.daemon.jobs import files
 from raccoon.daemon.jobs.files import JobPaths
 from raccoon.model.allocation import AGENT_FILE
 from raccoon.model.job import NO_TASK, Job
-from raccoon.model.program import TAG_VARIABLE
+from raccoon.model.program import SCRATCH_VARIABLE, TAG_VARIABLE
 from raccoon.model.request import Payload
 from raccoon.protocol.ssh import MASTER_VARIABLE
 from raccoon.scripts.variables import LONGEST_VALUE, with_foreign_variables
@@ -33,7 +33,7 @@ _LOCAL_MPI_DEFAULTS = {"OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_oob_tcp_if
 _JOB_VARIABLES = frozenset(
     {
         *("NP", "BEOWULF_JOB_MAP", "NODES", "BPROC_RANK", TAG_VARIABLE, MASTER_VARIABLE),
-        *("RACCOON_JOB_ID", "RACCOON_ARRAY_INDEX", "RACCOON_NODEFILE", "RACCOON_NODE", "RACCOON_SCRATCH"),
+        *("RACCOON_JOB_ID", "RACCOON_ARRAY_INDEX", "RACCOON_NODEFILE", "RACCOON_NODE", SCRATCH_VARIABLE),
     }
 )
 # Users set these too, so they are dropped only where a job set them. It lists those that it did.
@@ -56,7 +56,7 @@ def build_environment(core: Core, job: Job, paths: JobPaths, payload: Payload, o
 def _without_enclosing_job(given: Mapping[str, str]) -> dict[str, str]:
     dropped = {*_JOB_VARIABLES, _ADDED_VARIABLE, *given.get(_ADDED_VARIABLE, "").split()}
     # That job's scratch directory goes when it ends.
-    if (scratch := given.get("RACCOON_SCRATCH")) and f"{given.get('TMPDIR')}/".startswith(f"{scratch}/"):
+    if (scratch := given.get(SCRATCH_VARIABLE)) and f"{given.get('TMPDIR')}/".startswith(f"{scratch}/"):
         dropped.add("TMPDIR")
     return {name: value for name, value in given.items() if name not in dropped}
 
@@ -89,7 +89,6 @@ def _for_raccoon(core: Core, job: Job, paths: JobPaths, on_node: bool) -> dict[s
         "RACCOON_JOB_ID": job.id,
         "RACCOON_HOME": str(core.instance.home),
         "RACCOON_NODEFILE": paths.file(files.NODE_FILE),
-        "RACCOON_SCRATCH": paths.scratch,
         TAG_VARIABLE: paths.tag,
     }
     if job.task != NO_TASK:

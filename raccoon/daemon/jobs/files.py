@@ -19,11 +19,10 @@ SCRIPT_FILE = "script"
 
 
 class JobPaths(NamedTuple):
-    """An attempt's tag, and its directories, which are the same on all its hosts."""
+    """An attempt's tag, and the directory of its files, which are the same on all its hosts."""
 
     tag: str
     directory: str
-    scratch: str
 
     def file(self, name: str) -> str:
         return f"{self.directory}/{name}"

@@ -31,8 +31,7 @@ class Specifications:
         # With the secret in it, nobody can guess the scratch directory's name and make it first.
         tag = hashlib.sha256(f"{self._secret} {attempt.lease_id} {attempt.submitted_at}".encode()).hexdigest()[:24]
         directory = node_socket.job_directory(str(self._core.instance.home), attempt.lease_id)
-        scratch = os.path.join(self._core.settings.scratch, f"raccoon-job-{attempt.lease_id}-{tag[:8]}")
-        return files.JobPaths(tag, directory, scratch)
+        return files.JobPaths(tag, directory)
 
     def orders(self, job: Job, attempt: Attempt, host: Host) -> Orders:
         settings = self._core.settings
@@ -62,7 +61,7 @@ class Specifications:
             node="" if host.link.is_local else host.link.name,
             cpus={share.node: job.cpus_held(share, core.inventory.nodes) for share in host.shares},
             directory=paths.directory,
-            scratch=paths.scratch,
+            scratch=os.path.join(core.settings.scratch, f"raccoon-job-{attempt.lease_id}-{paths.tag[:8]}"),
             memory_bytes=sum(share.memory_bytes for share in (job.shares if is_hosted else host.shares)),
             cpu_seconds=job.request.cpu_seconds,
             interactive=job.request.interactive,
@@ -114,7 +113,7 @@ class Specifications:
             stderr=stderr,
             append=job.runs > 1 or request.append_output,
             original=original,
-            default_tmpdir=paths.scratch if request.dialect and "TMPDIR" not in payload.own_variables else "",
+            needs_tmpdir=bool(request.dialect) and "TMPDIR" not in payload.own_variables,
             pinned=on_node,
         )
 

@@ -146,7 +146,8 @@ class Links:
                 link.beat(is_excused=is_cut_off or link.is_local or link.is_outdated)
         text = (
             f"{len(quiet)} of {counted(len(in_reach), 'node')} stopped answering at once, "
-            "so the master may be cut off; their jobs are kept until they return or their leases expire"
+            "so the master may be cut off; their jobs are kept until they return or their leases expire. "
+            "If they are really off, `raccoon drain NODES --powered-off` says so"
         )
         self._core.stuck.note("cut off", text if is_cut_off and any(link.is_silent for link in quiet) else "")
 
