@@ -17,7 +17,7 @@ scheduler: builtin
 # The nodes that get jobs. Left out: this machine alone.
 nodes:
   - names: n[0-3]
-    transport: local      # shares of the master itself; ssh for real machines (docs/cluster.md)
+    transport: local      # parts of the master itself; ssh for real machines (docs/cluster.md)
     cpus: 2               # left out: as measured
     properties: [fast]    # for cmsubmit -l nodes=2:fast
 
@@ -30,6 +30,15 @@ queues:
 
 # Between TERM and KILL, when a job is cancelled or reaches a limit.
 kill_grace: 10s
+
+# After KILL, how long a job's processes may take to go before their node is drained.
+# kill_timeout: 2m
+
+# Run every job's program on its first node, where it outlasts a reboot of the master. Left out: on the master.
+# on_node: true
+
+# Where each job's own directory, $RACCOON_SCRATCH, is made. It must exist on the nodes and on the master.
+# scratch: /tmp
 
 # How long finished jobs stay in the database.
 keep_history: 400d

@@ -106,7 +106,7 @@ class NodeKeys(Section):
     node_port: Annotated[int, Field(gt=0, lt=65536)] = 2709
     """The TCP port on which each node's `raccoon node` serves its metrics."""
     node_timeout: Seconds = Field(default=60, gt=0)
-    """How long a node may be out of reach before its jobs fail or are requeued."""
+    """How long a node may be out of reach before its jobs fail or are requeued, unless most nodes are out of reach."""
     node_python: FullPath | None = None
     """The Python on the nodes in which Raccoon is installed. Left out: at the same path as on the master."""
     master_name: Word | None = None
@@ -116,7 +116,7 @@ class NodeKeys(Section):
     on_node: bool = False
     """Run every job's program on its first node, as `--on-node` does. A queue's own `on_node` wins."""
     scratch: FullPath = "/tmp"
-    """Where each job's own directory, named in `RACCOON_SCRATCH`, is made on each of its nodes."""
+    """Where each job's own directory, named in `RACCOON_SCRATCH`, is made. It must exist on the nodes and the master."""
     hooks: Hooks = Hooks()
     """Programs that run on the nodes."""
     wrapper: str | None = None
