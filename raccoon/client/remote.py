@@ -17,7 +17,8 @@ def master_of(instance: Instance) -> str | None:
     if instance.kind == "personal" and not os.environ.get("RACCOON_HOME"):
         return None
     name = os.environ.get(ssh.MASTER_VARIABLE, "")
-    if not name and os.path.isfile(path := instance.settings_file.with_name("master")):
+    # A job keeps the variable that it started with, while the file names a master that has been replaced since.
+    if (not name or TAG_VARIABLE in os.environ) and os.path.isfile(path := instance.settings_file.with_name("master")):
         name = path.read_text("utf-8-sig", "replace").strip()
     return name if name and name.split(".")[0].lower() != node_socket.host_name() else None
 

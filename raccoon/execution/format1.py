@@ -1,4 +1,4 @@
-"""Taking over the jobs that a release of format 1 left running. Nothing else knows that format.
+"""Taking over the jobs that a release of format 1 left running. Only this module reads its files.
 
 There, every job has a shepherd on the master, in `spool/ID.ATTEMPT`, whose `spec` file describes it. That shepherd
 stays: it understands a Control, and its answer reads as a Status. A real node has no shepherds. Its daemon kept a file

@@ -12,6 +12,7 @@ import selectors
 import signal
 import socket
 import time
+from collections.abc import Callable
 
 from raccoon.execution import spool
 from raccoon.execution.container import Container
@@ -47,17 +48,18 @@ class _NotNow(Exception):
 
 
 class _Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._counted_seconds = 0.0
         self._since: float | None = None
 
     def run(self, is_running: bool) -> None:
         self._counted_seconds = self.seconds
-        self._since = time.monotonic() if is_running else None
+        self._since = self._clock() if is_running else None
 
     @property
     def seconds(self) -> float:
-        return self._counted_seconds + (0 if self._since is None else time.monotonic() - self._since)
+        return self._counted_seconds + (0 if self._since is None else self._clock() - self._since)
 
 
 class Shepherd:
@@ -73,7 +75,6 @@ class Shepherd:
         self._ending: Ending | None = None
         self._was_cut_short = False  # by Raccoon, and not by the program's own exit
         self._result: Result | None = None
-        self._running, self._suspension = _Stopwatch(), _Stopwatch()
         self._is_frozen = self._is_reniced = False
         # These are on the monotonic clock, so that setting the time changes no limit.
         self._attach_by = self._stopped_at = self._killed_at = self._emptied_at = math.inf
@@ -87,6 +88,8 @@ class Shepherd:
         if control is None or control.lease is None:
             return
         self._control, self._lease = control, control.lease
+        # Time counts while a node sleeps, since the master may then give the job up. A laptop's jobs sleep with it.
+        self._running, self._suspension = _Stopwatch(uptime if self._lease.node else time.monotonic), _Stopwatch(uptime)
         try:
             self._set_up(control.inherited or Inherited())
             self._supervise()
@@ -284,6 +287,8 @@ class Shepherd:
     def _ending_for_time(self) -> Ending:
         if self._process is not None:
             text = f"it reached its time limit of {format_duration(self._control.wall_seconds)}"
+            if self._is_reading_progress and self._process.waits_for:
+                text += f" before it began; it still {self._process.waits_for.text}"
             return Ending(State.TIMEOUT, Reason(Code.TIME_LIMIT, text))
         if self._program is not None:
             text = f"nobody attached to its terminal within {ATTACH_SECONDS} s"

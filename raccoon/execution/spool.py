@@ -6,7 +6,8 @@
 | `claimed`   | lost           | starts a shepherd, which kills what is left and records the loss    |
 | none        | not started    | starts a shepherd, which may claim it and run the program           |
 
-Anyone may pass through the directories, to reach their own job's socket. Each file is its owner's alone.
+Its `lease` file has the lease and the latest orders. Anyone may pass through the directories, to reach their own job's
+socket. Each file is its owner's alone.
 """
 
 import contextlib
@@ -54,7 +55,7 @@ class Entry:
         self.directory = directory
         self.id = os.path.basename(directory)
         self.lease_file = f"{directory}/lease"
-        self.lock_file = f"{directory}/spec"  # locked while there is a shepherd, and naming it
+        self.lock_file = f"{directory}/spec"  # locked while there is a shepherd, and naming it; format 1's name
         self.claim_file = f"{directory}/claimed"  # once it exists, the program is never started again
         self.exit_file = f"{directory}/exit"
         self.control_socket = f"{directory}/control"  # the node daemon's way to the shepherd

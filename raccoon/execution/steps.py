@@ -23,7 +23,7 @@ from raccoon.system.processes import Key, Process
 
 MAX_STEPS = 10_000
 _MOST_REQUEST_BYTES = 4096
-_MOST_WAITING = 256
+_MOST_WAITING = 32
 
 
 class Host(Protocol):
@@ -45,6 +45,7 @@ class StepServer:
     ) -> None:
         self._lease, self._container, self._selector, self._host = lease, container, selector, host
         self._sessions: dict[Key, Key | None] = {}  # for each step, the process that keeps its SSH session open
+        self._prune_at = 16  # sessions
         self._connections: set[Key] = set()  # the sshd processes that carry the job's own steps
         self._waiting: dict[socket.socket, None] = {}  # connections that have yet to ask, oldest first
         self._terminal: socket.socket | None = None
@@ -78,7 +79,8 @@ class StepServer:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
             peer = sockets.peer_of(connection)
             request, caller = json.loads(connection.recv(_MOST_REQUEST_BYTES)), processes.inspect(peer.pid)
-            if peer.uid == self._lease.uid and caller is not None:
+            # The pid is that of whoever connected, and may be another user's by now.
+            if caller is not None and peer.uid == self._lease.uid == processes.uid_of(caller.pid):
                 if request["op"] == "terminal" and self._terminal is None and self._host.wants_terminal():
                     self._hand_over_terminal(connection, caller)
                     return
@@ -94,13 +96,13 @@ class StepServer:
         if request["op"] == "leave":
             # Its CPU time is the kernel's count, since a user's word for it could be anything.
             self._container.detach(caller, min(int(request["peak_bytes"]), 2**50))
-            self._sessions.pop(caller.key, None)
             return {}
         return {"wait": True}
 
     def _join(self, step: Process, in_job: bool) -> Message:
-        if len(self._sessions) >= MAX_STEPS:
+        if len(self._sessions) >= self._prune_at:
             self._sessions = {key: session for key, session in self._sessions.items() if processes.is_alive(key)}
+            self._prune_at = min(2 * len(self._sessions) + 16, MAX_STEPS)
         if len(self._sessions) >= MAX_STEPS:
             raise RaccoonError(f"the job is at the limit of {MAX_STEPS:,} commands at once")
         if (cores := self._host.admit_step(step)) is None:

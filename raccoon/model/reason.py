@@ -37,6 +37,7 @@ class Code(StrEnum):
     # Why a job has not begun.
     START_REFUSED = "start_refused"
     START_FAILED = "start_failed"
+    NODE_ERROR = "node_error"
     START_TIMEOUT = "start_timeout"
     DISK_FULL = "disk_full"
     TERMINAL = "terminal"

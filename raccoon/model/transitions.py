@@ -13,6 +13,8 @@ from raccoon.model.states import ACTIVE, FINAL, WAITING, State
 # A job that takes its node or its shepherd down with it must not go round for ever.
 MAX_ATTEMPTS = 5
 MAY_HAVE_RUN = Reason(Code.RESTORED, "restored from a backup, and may have run since it was made")
+# An active job has it until its batch host is found to be running it.
+_MAY_HAVE_ENDED = Reason(Code.RESTORED, "restored from a backup that was made before its end")
 
 
 def _require(job: Job, allowed: frozenset[State] | set[State], verb: str) -> None:
@@ -51,7 +53,7 @@ def start(job: Job, shares: tuple[Share, ...], now: float) -> Job:
 def take_over(job: Job, found: Job) -> Job:
     """Start a queued job as the attempt that was found on a node."""
     _require(job, {State.QUEUED}, "take over")
-    return found._replace(state=State.STARTING)
+    return found._replace(state=State.STARTING, reason=_MAY_HAVE_ENDED)
 
 
 def dispatch(job: Job, batch_host: str) -> Job:
@@ -94,7 +96,7 @@ def set_time_limit(job: Job, wall_seconds: int) -> Job:
 def begin(job: Job, started_at: float) -> Job:
     """The program has been executed."""
     _require(job, {State.STARTING}, "begin")
-    reason = NO_REASON if job.outcome is None else job.reason
+    reason = job.reason if job.outcome is not None or job.reason.code is Code.RESTORED else NO_REASON
     return _avoiding(job, ())._replace(state=State.RUNNING, started_at=started_at, reason=reason)
 
 
@@ -204,7 +206,7 @@ def restore(job: Job, now: float) -> Job:
     if job.outcome in FINAL:
         return job
     if job.outcome is None and job.batch_host:
-        return job._replace(reason=Reason(Code.RESTORED, "restored from a backup that was made before its end"))
+        return job._replace(reason=_MAY_HAVE_ENDED)
     if job.state is State.STARTING and not job.batch_host:
         # A node that has since been given this attempt is running a later one than the database knows.
         job = job._replace(attempt=job.attempt - 1)

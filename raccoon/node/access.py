@@ -36,13 +36,14 @@ class AccessCheck:
         if self.administrators is None:
             return {"wait": True}
         attempt = self._attempt_for(peer.uid, tag, node)
-        if attempt.status is None:
+        # A shepherd that takes no steps is ending the job, or else is of format 1, whose steps are its descendants.
+        if attempt.status is None or (not attempt.status.takes_steps and attempt.status.ending):
             return {"wait": True}
         return {"lease": attempt.lease.tag, "socket": attempt.entry.step_socket if attempt.status.takes_steps else ""}
 
     def _attempt_for(self, uid: int, tag: str, node: str) -> Attempt:
         for attempt in reversed(self._attempts.ready_for(uid)):
-            if node in attempt.lease.cpus and tag in ("", attempt.lease.tag):
+            if node in attempt.lease.cpus and tag in ("", attempt.lease.tag) and not attempt.report().result:
                 return attempt
         for attempt in self._attempts.by_id.values():
             if tag and (attempt.lease.tag, attempt.lease.uid) == (tag, uid) and (ending := attempt.report().ending):

@@ -83,7 +83,9 @@ class Attempt:
         self._has_sent_program = False
         self._watchdog: Any = None
         self._is_awaiting_answer = False
-        self._turn_over: Deferred[None] | None = None
+        self._had_shepherd_at = host.clock.seconds()
+        self._spawn_error = "see the node daemon's log"
+        self._shepherd_done: Deferred[None] | None = None
 
     @property
     def lease(self) -> Lease:
@@ -170,6 +172,7 @@ class Attempt:
             self.fail(error)
         await self._until_empty(trusts_exit_file=True)
         if self.record.phase is Phase.READY and (logins := self._host.last_logins(self)):
+            # The user's logins end with their last job. One more shepherd kills them, though the result is known.
             self.ended_logins, self.is_empty = logins, False
             await self._until_empty(trusts_exit_file=False)
         report_soon = self._host.clock.callLater(_CLEANING_SECONDS, self._host.on_change, self)
@@ -210,7 +213,8 @@ class Attempt:
             if is_shortage(error):
                 self._note_delay(shortage_reason(error))
                 return False
-            self._refuse(f"{self.lease.host} cannot make {error.filename}: {error.strerror}")
+            text = f"{self.lease.host} cannot make {error.filename}: {error.strerror}"
+            self.stop(Ending(State.QUEUED, Reason(Code.NODE_ERROR, text)))
         return True
 
     def _refuse(self, why: str) -> None:
@@ -233,9 +237,9 @@ class Attempt:
             try:
                 if wait_seconds := self._host.launcher.seconds_until_turn(was_short):
                     await self._pause(wait_seconds)
-                await self._take_turn(trusts_exit_file)
+                await self._follow_shepherd(trusts_exit_file)
             except OSError as error:
-                # Otherwise a shepherd has just gone, or the error will be met again until the master gives up.
+                self._spawn_error = str(error)
                 if is_shortage(error):
                     self._note_delay(shortage_reason(error))
             except Exception as error:
@@ -243,24 +247,25 @@ class Attempt:
             self._disconnect()
             if self.is_empty:
                 return
+            self._give_up_if_overdue()
             if not (was_short := self._waits_for.code in _SHORTAGES):
                 await self._pause(retry_seconds)
                 retry_seconds = min(retry_seconds * 2, _LONGEST_RETRY_SECONDS)
 
-    async def _take_turn(self, trusts_exit_file: bool) -> None:
+    async def _follow_shepherd(self, trusts_exit_file: bool) -> None:
         """Settle the result from the spool, or else follow a shepherd until it reports one or goes."""
         if self.record.phase in (Phase.PREPARING, Phase.PROLOGUE):
             self._settle_unstarted()
             return
         self._claim_if_begun()
-        self._turn_over = Deferred()
+        self._shepherd_done = Deferred()
         with self.entry.lock() as lock:
             if lock is not None and trusts_exit_file and self._settle_from_spool():
                 return
-            self._connection = self._host.launcher.connect(self.entry, lock, self._on_status, self._end_turn)
+            self._connection = self._host.launcher.connect(self.entry, lock, self._on_status, self._on_shepherd_done)
             self._is_own_shepherd = lock is not None
         self.send_control()
-        await self._turn_over
+        await self._shepherd_done
 
     def _claim_if_begun(self) -> None:
         """Keep a job whose spool directory was removed under it from running again."""
@@ -275,29 +280,38 @@ class Attempt:
             result = self.entry.result()
         except DamagedFileError as error:
             reason = Reason(Code.DAMAGED_FILE, f"on {self.lease.host}, {error}, so its result is unknown")
+            self.stop(Ending(State.LOST, reason))
             self._result = self._result or Result(Ending(State.LOST, reason), time.time())
-            self.update(stop=self.record.stop or self._result.ending)
             return False
         if result is not None:
             self._take_result(result)
-        elif not self.entry.is_claimed() and not self.record.inherited.steps:
-            self._stop_if_too_late()
-            if self.record.stop is not None:
-                self._settle_unstarted()
+        elif self.record.stop is not None and not self.entry.is_claimed() and not self.record.inherited.steps:
+            self._settle_unstarted()
         return self.is_empty
 
-    def _stop_if_too_late(self) -> None:
-        limit = self.lease.start_seconds
-        if self._waits_for and limit is not None and uptime() - self.record.granted_at > limit:
-            text = f"on {self.lease.host} it still {self._waits_for.text}"
-            self.stop(Ending(State.QUEUED, Reason(self._waits_for.code, text)))
+    def _give_up_if_overdue(self) -> None:
+        """Deal with a job for which no shepherd can be started."""
+        waited = self._host.clock.seconds() - self._had_shepherd_at
+        why = self._waits_for or Reason(Code.NODE_ERROR, f"waits for a shepherd: {self._spawn_error}")
+        if self.entry.is_claimed() or self._result is not None:
+            if waited > self.orders.kill_seconds:
+                self._note_stuck(self._stuck or f"it still {why.text}")
+        elif self.lease.start_seconds is not None:
+            if uptime() - self.record.granted_at > self.lease.start_seconds:
+                self.stop(Ending(State.QUEUED, Reason(why.code, f"on {self.lease.host} it still {why.text}")))
+        elif waited > self.orders.slack_seconds:
+            self.stop(Ending(State.LOST, Reason(Code.SHEPHERD_LOST, f"on {self.lease.host} it still {why.text}")))
 
     def _settle_unstarted(self) -> None:
         assert self.record.stop is not None
         self._take_result(Result(self.record.stop, time.time(), never_began=True))
 
     def _take_result(self, result: Result) -> None:
-        if result.ending.ordered and self.record.stop is not None:
+        # A shepherd can name only what it saw: an order without its reason, or the death of the one before it.
+        is_damaged = self.record.stop is not None and self.record.stop.reason.code is Code.DAMAGED_FILE
+        if self.record.stop is not None and (
+            result.ending.ordered or (is_damaged and result.ending.outcome is State.LOST)
+        ):
             result = result._replace(ending=self.record.stop._replace(interrupted=result.ending.interrupted))
         if self._result is None and self.record.stop is None and result.ending.reason.code not in OWN_ENDINGS:
             log.info("job %s: %s", self.lease.job_id, result.ending.reason.text)
@@ -315,20 +329,22 @@ class Attempt:
         if status.result is not None:
             self._take_result(status.result)
         if self.is_empty:
-            self._end_turn()
+            self._on_shepherd_done()
         elif status.waits_for != self._waits_for:
             self._note_delay(status.waits_for)
         elif _gist(status) != _gist(earlier or Status()):
             self._host.on_change(self)
 
-    def _end_turn(self) -> None:
-        turn_over, self._turn_over = self._turn_over, None
-        if turn_over is not None:
-            turn_over.callback(None)
+    def _on_shepherd_done(self) -> None:
+        done, self._shepherd_done = self._shepherd_done, None
+        if done is not None:
+            done.callback(None)
 
     def _disconnect(self) -> None:
         if self._connection is not None:
             self._connection.close()
+        if self.status is not None and self.status.waits_for.code not in _SHORTAGES:
+            self._had_shepherd_at = self._host.clock.seconds()
         self._connection = self._sent = self.status = None
         self._has_sent_program = self._is_awaiting_answer = False
         self._cancel_watchdog()

@@ -33,6 +33,7 @@ class Attempts:
         self._spool, self._node, self._directories, self._hooks = spool, node, directories, hooks
         self.by_id: dict[str, Attempt] = {}
         self.policies: Mapping[str, NodePolicy] = {}
+        self.scratch = ""  # the setting
         self.unavailable: Mapping[str, str] = {}  # by node: why its owner has a claim on it
         self.logins: list[Login] = []  # until their user's last job here ends
         self.on_report: Callable[[Report], None] = lambda _: None
@@ -52,7 +53,8 @@ class Attempts:
                 else format1.record_from_spec(entry.directory, self._node)
             )
         except DamagedFileError as error:
-            lease = Lease(entry.id, "", "", -1, -1, self._node, {}, self._directories.job_directory(entry.id))
+            log.error("lease %s: %s", entry.id, error)
+            lease = self._directories.stand_in_lease(entry, self._node, self.scratch)
             reason = Reason(Code.DAMAGED_FILE, f"on {lease.host}, {error}")
             return LeaseRecord(lease, processes.boot_id(), 0, Phase.READY, None, stop=Ending(State.LOST, reason))
         if entry.is_claimed():

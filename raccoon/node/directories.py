@@ -11,7 +11,7 @@ import shutil
 import stat
 
 from raccoon.execution.records import LeaseRecord
-from raccoon.execution.spool import PASS_THROUGH
+from raccoon.execution.spool import PASS_THROUGH, DamagedFileError, Entry
 from raccoon.model.errors import RaccoonError
 from raccoon.model.text import to_bytes
 from raccoon.node.hooks import HookRunner
@@ -29,8 +29,14 @@ class JobDirectories:
     def __init__(self, home: str, threads: Threads, hooks: HookRunner) -> None:
         self._home, self._threads, self._hooks = home, threads, hooks
 
-    def job_directory(self, lease_id: str) -> str:
-        return node_socket.job_directory(self._home, lease_id)
+    def stand_in_lease(self, entry: Entry, node: str, scratch_setting: str) -> Lease:
+        """Make up for a damaged lease, well enough to find the job's processes and remove its directories."""
+        lease = Lease(entry.id, "", "", -1, -1, node, {}, node_socket.job_directory(self._home, entry.id))
+        with contextlib.suppress(DamagedFileError, OSError):
+            tag = entry.read_claim().tag
+            scratch = node_socket.scratch_directory(scratch_setting, entry.id, tag)
+            lease = lease._replace(tag=tag, scratch=scratch, uid=os.lstat(scratch).st_uid)
+        return lease
 
     async def make(self, grant: Grant) -> Lease:
         """Check the user, and make the directories. Returns the lease, with the scratch directory that it got."""
@@ -65,7 +71,8 @@ def _make(grant: Grant) -> Lease:
         lease = lease._replace(scratch=f"/tmp/{os.path.basename(lease.scratch)}")
     with contextlib.suppress(FileExistsError):
         os.mkdir(lease.scratch, 0o700)
-    if not _is_directory_of(lease.scratch, lease.uid, os.geteuid()):
+    found = os.lstat(lease.scratch)
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid not in (lease.uid, os.geteuid()):
         raise RaccoonError(f"on {lease.host}, {lease.scratch} already belongs to someone else")
     os.chown(lease.scratch, lease.uid, lease.gid if os.geteuid() == 0 else -1, follow_symlinks=False)
     return lease
@@ -80,11 +87,6 @@ def _check_user(lease: Lease) -> None:
         raise RaccoonError(f"{lease.user} has uid {uid} on {lease.node}, not {lease.uid}")
 
 
-def _is_directory_of(path: str, *uids: int) -> bool:
-    found = os.lstat(path)
-    return stat.S_ISDIR(found.st_mode) and found.st_uid in uids
-
-
 def _remove_all_but_contents_of_scratch(record: LeaseRecord) -> bool:
     """Returns whether the scratch directory is still there, with files in it."""
     lease = record.lease
@@ -94,9 +96,11 @@ def _remove_all_but_contents_of_scratch(record: LeaseRecord) -> bool:
         with contextlib.suppress(OSError):
             os.unlink(link)
     try:
-        if not _is_directory_of(lease.scratch, lease.uid, os.geteuid()):
-            return False
-        os.rmdir(lease.scratch)
+        # Its user may have put something else in its place.
+        found = os.lstat(lease.scratch)
+        if found.st_uid in (lease.uid, os.geteuid()):
+            remove = os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink
+            remove(lease.scratch)
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
     return False

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from raccoon.model.units import format_duration
 
 _AT_ONCE = 32
 _REASON_BYTES = 400
+_SHORTAGE_PAUSE_SECONDS = 0.1
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -62,9 +64,7 @@ class HookRunner:
     def _wait(self, command: Sequence[str], timeout_seconds: float, environment: dict[str, str], output: int) -> str:
         # Popen waits for the exec, which can hang on a network file system. By way of sh, that is timed too.
         argv = ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
-        process = subprocess.Popen(
-            argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
-        )
+        process = _start(argv, environment, output, time.monotonic() + timeout_seconds)
         self._running.add(process.pid)
         try:
             status = process.wait(timeout_seconds)
@@ -82,6 +82,19 @@ class HookRunner:
         for pid in list(self._running):
             _kill(pid)
         self._pool.stop()
+
+
+def _start(argv: list[str], environment: dict[str, str], output: int, deadline: float) -> subprocess.Popen[bytes]:
+    """Start a program, waiting out a shortage of processes."""
+    while True:
+        try:
+            return subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+            )
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(_SHORTAGE_PAUSE_SECONDS)
 
 
 def _kill(group: int) -> None:

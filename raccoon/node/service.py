@@ -10,9 +10,9 @@ import os
 import time
 from typing import Any
 
-from twisted.internet.defer import Deferred, DeferredLock
+from twisted.internet.defer import Deferred, DeferredList, DeferredLock
 from twisted.internet.error import ReactorNotRunning
-from twisted.internet.task import LoopingCall
+from twisted.internet.task import LoopingCall, deferLater
 
 from raccoon import __version__
 from raccoon.execution import format1
@@ -40,6 +40,8 @@ from raccoon.system.sockets import Peer
 _TICK_SECONDS = 1.0
 # How long the daemon of the master's host waits for a master that is due back.
 _LINGER_SECONDS = 5.0
+# How long the answer to a hello waits for the owner to be sampled under the new settings.
+_SAMPLE_SECONDS = 2.0
 log = logging.getLogger(__name__)
 
 
@@ -56,7 +58,7 @@ class NodeService:
         self._attempts.on_report = self._send_report
         self._access = AccessCheck(self._attempts, self._threads, self._save_state)
         self._owner = OwnerWatch()
-        self._one_at_a_time = DeferredLock()  # starting, greeting the master, and sampling the owner
+        self._sampling = DeferredLock()
         self._settings: Message | None = None
         self._master: Connection | None = None
         self._has_had_master = False
@@ -80,7 +82,7 @@ class NodeService:
         self._attempts.recover()
         with contextlib.suppress(OSError):
             self._attempts.launcher.start()  # so that the first job need not wait for it
-        self._reactor.callWhenRunning(LoopingCall(self._in_turn, self._tick).start, _TICK_SECONDS)
+        self._reactor.callWhenRunning(LoopingCall(self._tick).start, _TICK_SECONDS)
 
     def names(self) -> list[str]:
         return list(self._attempts.policies) or ([self._node] if self._node else [])
@@ -113,16 +115,12 @@ class NodeService:
         ranges = [(names, NodePolicy.from_json(policy)) for names, policy in settings["nodes"]]
         self._settings, self._access.administrators = settings, settings["administrators"]
         self._attempts.policies = {name: policy for names, policy in ranges for name in names}
+        self._attempts.scratch = settings.get("scratch", "")
         self._watched = [(names, policy.availability) for names, policy in ranges if policy.availability]
         self._checked = [name for name, policy in self._attempts.policies.items() if policy.hooks.health_check]
 
     async def _introduce(self, peer: Peer, message: Message) -> Message:
         return {"version": __version__, "pid": os.getpid()}
-
-    def _in_turn(self, task: Any, *arguments: object) -> Deferred[None]:
-        """Run a coroutine after those before it. If it fails, the next may go better."""
-        running = self._one_at_a_time.run(lambda: Deferred.fromCoroutine(task(*arguments)))
-        return running.addErrback(lambda failure: log.error("%s failed", task.__name__, exc_info=failure.value))
 
     def _obey(self, connection: Connection, message: Message) -> None:
         if message["op"] == "hello":
@@ -130,7 +128,7 @@ class NodeService:
             if self._master is not None and self._master is not connection:
                 self._master.transport.abortConnection()
             self._master, self._has_had_master = connection, True
-            self._in_turn(self._greet, connection, message)
+            self._greet(connection, message)
         elif connection is not self._master:
             connection.transport.abortConnection()
         elif message["op"] == "lease":
@@ -142,13 +140,13 @@ class NodeService:
         elif message["op"] == "ping":
             connection.send({"op": "pong"})
 
-    async def _greet(self, connection: Connection, message: Message) -> None:
+    def _greet(self, connection: Connection, message: Message) -> None:
         self._apply(message["settings"])
         self._save_state()
-        try:
-            await self._watch_owner()
-        finally:
-            connection.send({"op": "hello", **to_json(self._hello(message["known"]))})
+        sampled = [self._sample_owner(), deferLater(self._reactor, _SAMPLE_SECONDS, lambda: None)]
+        DeferredList(sampled, fireOnOneCallback=True).addCallback(
+            lambda _: connection.send({"op": "hello", **to_json(self._hello(message["known"]))})
+        )
 
     def _hello(self, known: dict[str, float]) -> Hello:
         """`known` has the submission time of each lease that the master has here."""
@@ -175,10 +173,18 @@ class NodeService:
     def _send_report(self, report: Report) -> None:
         self._send({"op": "report", **to_json(report)})
 
-    async def _tick(self) -> None:
-        self._leave_if_idle()
-        self._check_health()
-        await self._watch_owner()
+    def _tick(self) -> None:
+        try:
+            self._leave_if_idle()
+            self._check_health()
+            if not self._sampling.locked:
+                self._sample_owner()
+        except Exception:
+            log.exception("a round of checks failed")
+
+    def _sample_owner(self) -> Deferred[None]:
+        sampled = self._sampling.run(lambda: Deferred.fromCoroutine(self._watch_owner()))
+        return sampled.addErrback(lambda failure: log.error("cannot watch for the owner", exc_info=failure.value))
 
     async def _watch_owner(self) -> None:
         if not self._watched and not self._attempts.unavailable:

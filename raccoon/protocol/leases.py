@@ -36,7 +36,7 @@ ATTACH_SECONDS = 30
 
 
 class Lease(NamedTuple):
-    """The right of one attempt at a job to run on one host. It does not change."""
+    """The right of one attempt at a job to run on one host. What can change is in its Orders."""
 
     id: str  # the job's id and the attempt's number, as in `12.1`
     tag: str  # marks the attempt's processes

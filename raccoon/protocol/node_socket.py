@@ -1,6 +1,7 @@
 """Where a node daemon keeps its files, and how steps, PAM and `raccoon check` ask it or a shepherd a question."""
 
 import json
+import os.path
 import socket
 from typing import Any
 
@@ -26,6 +27,10 @@ def spool(home: str, local: bool) -> str:
 def job_directory(home: str, lease_id: str) -> str:
     """Name the directory of a job's own files, which is the same on all its hosts."""
     return f"{home}/jobs/{lease_id}"
+
+
+def scratch_directory(setting: str, lease_id: str, tag: str) -> str:
+    return os.path.join(setting, f"raccoon-job-{lease_id}-{tag[:8]}")
 
 
 def host_name() -> str:

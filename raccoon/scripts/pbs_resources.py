@@ -100,7 +100,10 @@ def _chunk(step: Step, text: str) -> _Chunk:
         given.pop("host", "") or given.pop("vnode", ""),
     )
     if "ompthreads" in given:
-        step.export(f"OMP_NUM_THREADS={values.count(given.pop('ompthreads'))}")
+        threads = values.count(given.pop("ompthreads"))
+        # A value from -v stands.
+        if "OMP_NUM_THREADS" not in step.own_variables:
+            step.export(f"OMP_NUM_THREADS={threads}")
     for name, value in given.items():
         step.reading.ignore(f"the chunk's {name}={value}")
     return chunk

@@ -69,6 +69,10 @@ def script(db: sqlite3.Connection, number: int) -> bytes | None:
     return found
 
 
+def has_command(db: sqlite3.Connection, number: int) -> bool:
+    return db.execute("SELECT 1 FROM payloads WHERE number = ? AND argv != '[]'", (number,)).fetchone() is not None
+
+
 def exists(db: sqlite3.Connection, number: int) -> bool:
     return db.execute("SELECT 1 FROM submissions WHERE number = ?", (number,)).fetchone() is not None
 

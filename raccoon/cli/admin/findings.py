@@ -48,6 +48,7 @@ def examine(instance: Instance) -> Iterator[Finding]:
     yield from _shares(settings)
     yield from _filter(settings.filter.program)
     yield from _wrappers(settings)
+    yield from _scratch(settings)
     yield _mailer(settings.mail)
     yield from maui_checks.findings(settings)
     yield from node_checks.findings(instance, settings)
@@ -156,6 +157,12 @@ def _filter(program: str | None) -> Iterator[Finding]:
         yield "error", f"the filter {program} is not a program, so it would fail on every job; check its path and mode"
     elif os.stat(program).st_mode & stat.S_IWOTH:
         yield "warning", f"anyone may change the filter {program}, which runs as the daemon; run `chmod o-w` on it"
+
+
+def _scratch(settings: Settings) -> Iterator[Finding]:
+    has_local_nodes = any(entry.transport == "local" for entry in settings.nodes)
+    if has_local_nodes and not os.path.isdir(settings.scratch):
+        yield "error", f"the scratch directory {settings.scratch} is missing, so no job can start on the local nodes"
 
 
 def _wrappers(settings: Settings) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from raccoon.daemon.core import Core
 from raccoon.daemon.dependencies import Dependencies
 from raccoon.daemon.futures import gather, then
 from raccoon.daemon.jobs.deadlines import require_no_old_copy
+from raccoon.daemon.jobs.takeover import require_command
 from raccoon.daemon.ledger import unknown_job
 from raccoon.daemon.methods import Caller
 from raccoon.model import transitions
@@ -106,6 +107,8 @@ class Alterations:
             alike.setdefault(job.request, []).append(job)
         if not alike.keys() <= admitted.keys():
             raise RaccoonError(f"job {jobs[0].id} was changed meanwhile; look at it, and try again", Fault.WRONG_STATE)
+        if jobs:
+            require_command(self._core.ledger.db, jobs[0])
         for job in jobs:
             if job.state in FINAL:
                 require_no_old_copy(self._core, job)

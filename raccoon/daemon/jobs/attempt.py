@@ -5,6 +5,7 @@ is made.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from raccoon.daemon.nodes.link import Link
 from raccoon.model.job import Job, Share
@@ -33,6 +34,7 @@ class Host:
         self.stop_sent_at: float | None = None
         # The reconciler works these out before each step.
         self.given_up: Reason = NO_REASON  # why the job no longer waits for this host
+        self.stuck = ""  # what keeps it from being clean
         self.may_still_run = False  # though it was given up
 
     @property
@@ -53,6 +55,18 @@ class Host:
         self.sent, self.sent_program, self.stop_sent_at = None, False, None
 
 
+class FailedStart(NamedTuple):
+    """Why an attempt could not start, and on which host, if one was the cause."""
+
+    reason: Reason
+    nodes: Sequence[str] = ()
+    real_node: str = ""  # empty for the master's host
+
+    @classmethod
+    def on(cls, host: Host, reason: Reason) -> "FailedStart":
+        return cls(reason, host.nodes, "" if host.link.is_local else host.link.name)
+
+
 class Attempt:
     def __init__(self, job: Job, batch: Host, hosts: Sequence[Host], start_by: float) -> None:
         self.lease_id, self.submitted_at = lease_id(job), job.submitted_at
@@ -61,7 +75,7 @@ class Attempt:
         self.is_overdue = False  # its start is
         self.displaced: Reason = NO_REASON  # why it must give its nodes back before it starts
         self.unsaved_stop: Ending | None = None  # a cancel that a full disk has yet to take
-        self.failed_start: tuple[str, Reason] | None = None  # the node on which it could not start, and why
+        self.failed_start: FailedStart | None = None
 
     @property
     def others(self) -> list[Host]:

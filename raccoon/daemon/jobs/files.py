@@ -9,7 +9,6 @@ from typing import NamedTuple
 from raccoon.daemon.core import Core
 from raccoon.model.allocation import AGENT_FILE, Allocation, Place
 from raccoon.model.job import Job, Share
-from raccoon.model.text import from_bytes
 from raccoon.scripts.variables import with_foreign_variables
 
 NODE_FILE = "nodes"
@@ -45,8 +44,8 @@ def visible_gpus(core: Core, share: Share) -> str | None:
     return ",".join(map(str, share.gpus)) if share.gpus or core.inventory.nodes[share.node].gpus else None
 
 
-def job_files(core: Core, job: Job, tag: str, python: str, script: bytes | None) -> dict[str, str]:
-    """Give the contents of each file, for a host on which Raccoon is installed in this Python."""
+def job_files(core: Core, job: Job, tag: str, python: str) -> dict[str, str]:
+    """Give the contents of each file but the script, for a host on which Raccoon is installed in this Python."""
     nodes = core.inventory.nodes
     places = [
         Place(share.node, nodes[share.node].number, nodes[share.node].transport, gpus=visible_gpus(core, share))
@@ -61,5 +60,4 @@ def job_files(core: Core, job: Job, tag: str, python: str, script: bytes | None)
         MPICH_FILE: "".join(f"{node}:{count}\n" for node, count in ranks),
         AGENT_FILE: f'#!/bin/sh\nexec {agent} "$@"\n{json.dumps(allocation(core, tag, places)._asdict())}\n',
     }
-    files |= with_foreign_variables(job, {}, lambda name: f"/{name}")[1]
-    return files if script is None else files | {SCRIPT_FILE: from_bytes(script)}
+    return files | with_foreign_variables(job, {}, lambda name: f"/{name}")[1]

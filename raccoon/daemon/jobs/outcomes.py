@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from raccoon.daemon.clock import STEP_SECONDS
-from raccoon.daemon.jobs.attempt import Attempt, Host
+from raccoon.daemon.jobs.attempt import Attempt, FailedStart, Host
 from raccoon.daemon.jobs.failed_starts import FailedStarts
 from raccoon.model import transitions
 from raccoon.model.job import MASTER_HOST, OWNER, Job, Usage
@@ -18,7 +18,14 @@ from raccoon.model.units import format_duration
 from raccoon.protocol.leases import Ending, Phase, Result
 
 # A job that one of these stops before it has begun is queued again.
-_NOT_THE_JOBS_DOING = HOST_FAULTS | {Code.NODE_OWNER, Code.START_REFUSED, Code.PROCESS_SHORTAGE, Code.DISK_FULL}
+_NOT_THE_JOBS_DOING = HOST_FAULTS | {
+    Code.NODE_OWNER,
+    Code.START_REFUSED,
+    Code.NODE_ERROR,
+    Code.START_TIMEOUT,
+    Code.PROCESS_SHORTAGE,
+    Code.DISK_FULL,
+}
 
 
 class Update(NamedTuple):
@@ -68,9 +75,8 @@ class Outcomes:
         return self._refused(job, attempt, late, refusal, now)
 
     def _refused(self, job: Job, attempt: Attempt, host: Host | None, why: Reason, now: float) -> Update:
-        node = "" if host is None or host.link.is_local else host.link.name
-        attempt.failed_start = node, why
-        return Update(self._failed_starts.after_refusal(job, node, why, now), "refused")
+        attempt.failed_start = FailedStart(why) if host is None else FailedStart.on(host, why)
+        return Update(self._failed_starts.after_refusal(job, attempt.failed_start, now), "refused")
 
     def _follow(self, job: Job, attempt: Attempt, now: float) -> Update:
         batch, report = attempt.batch, attempt.batch.report
@@ -85,7 +91,7 @@ class Outcomes:
             if job.outcome is None:
                 return Update(transitions.fault(job, State.FAILED, batch.given_up, now))
             return Update(transitions.end(job, None, NO_REASON, now))
-        if job.outcome is not None:
+        if job.outcome is not None or job.reason.code is Code.RESTORED:
             return Update(job)
         if fault := _first_fault(attempt):
             return Update(_stop(job, fault, now))
@@ -94,8 +100,6 @@ class Outcomes:
             limit = format_duration(job.request.cpu_seconds)
             reason = Reason(Code.CPU_LIMIT, f"on its nodes together, it reached its CPU-time limit of {limit}")
             return Update(transitions.stop(job, State.FAILED, reason, now))
-        if job.reason.code is Code.RESTORED:
-            return Update(job)
         if job.state is State.STARTING:
             return Update(transitions.explain(job, report.waits_for if report else NO_REASON))
         return self._follow_owners(job, attempt, now) if job.state is State.RUNNING else Update(job)
@@ -103,16 +107,20 @@ class Outcomes:
     def _end(self, job: Job, attempt: Attempt, result: Result, ended_at: float) -> Update:
         outcome, reason = result.ending.outcome, result.ending.reason
         ended_at = max(ended_at, job.started_at or 0)
-        if result.never_began and job.state is State.STARTING:
+        if job.reason.code is Code.RESTORED:
+            # This attempt's failure says nothing of a later one, which may have completed.
+            if outcome in WAITING or (result.never_began and outcome is not State.CANCELLED):
+                outcome, reason = State.HELD, transitions.MAY_HAVE_RUN
+            elif reason.code is Code.NODE_RESTARTED:
+                reason = job.reason
+        elif result.never_began and job.state is State.STARTING:
             cause = job.reason if job.outcome is not None else reason
             if cause.code in _NOT_THE_JOBS_DOING:
                 return self._refused(job, attempt, None if job.outcome else attempt.batch, cause, ended_at)
             if cause.code is Code.START_FAILED and job.batch_host != MASTER_HOST:
-                attempt.failed_start = job.batch_host, cause
-                if elsewhere := self._failed_starts.after_failure(job, cause, ended_at):
+                attempt.failed_start = FailedStart.on(attempt.batch, cause)
+                if elsewhere := self._failed_starts.after_failure(job, attempt.failed_start, ended_at):
                     return Update(elsewhere, "refused")
-        if job.reason.code is Code.RESTORED and reason.code is Code.NODE_RESTARTED:
-            reason = job.reason
         is_measured = result.elapsed_seconds is not None or result.never_began
         usage = result.usage if is_measured else None
         return Update(transitions.end(job, outcome, reason, ended_at, result.exit_code, result.signal, usage))
@@ -166,7 +174,10 @@ def _usage(host: Host) -> Usage:
 
 
 def _first_fault(attempt: Attempt) -> Ending | None:
-    """Find why another host cannot go on with a job that is running."""
+    """Find why another host cannot go on with the job.
+
+    That counts if it cut a step short, or if the program is known to be running still.
+    """
     batch = attempt.batch
     # Otherwise the program may have ended well before the other host gave the job up, as while the master was away.
     is_running = batch.link.is_up and batch.report is not None and batch.report.ending is None
@@ -179,7 +190,11 @@ def _first_fault(attempt: Attempt) -> Ending | None:
 
 
 def _cause_elsewhere(job: Job, attempt: Attempt) -> Ending | None:
-    """Find what another host did, or suffered, that made the program exit before it could be told to stop."""
+    """Find what another host did, or suffered, that made the program exit before it could be told to stop.
+
+    A limit or an owner that cut a step short is the cause whatever the exit status. A host's fault explains only a
+    failure: a program that exits with 0 in spite of it has completed.
+    """
     has_failed = job.outcome is State.FAILED
     for host in attempt.others:
         if (ending := host.ending) and ending.reason.code not in HOST_FAULTS:

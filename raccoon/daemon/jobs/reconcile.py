@@ -100,8 +100,10 @@ class Reconciler:
             if before is None:
                 continue
             attempt = self._attempts.get(job.id)
+            if attempt is not None:
+                self._core.stuck.note(f"job {job.id}", "")
             if attempt and attempt.failed_start and job.false_starts > before.false_starts:
-                self._failed_starts.note_false_start(job, *attempt.failed_start)
+                self._failed_starts.note_false_start(job, attempt.failed_start)
             if before.state is State.STARTING and job.state is State.RUNNING:
                 self._failed_starts.note_begin(job)
             if job.state in FINAL:
@@ -115,11 +117,10 @@ class Reconciler:
         """Let the hosts forget an attempt whose end is committed."""
         del self._attempts[job.id]
         self._deadlines.pop(job.id, None)
-        self._core.stuck.note(f"job {job.id}", "")
         for host in attempt.hosts:
             del host.link.leases[attempt.lease_id]
             if host.may_have_lease and attempt.lease_id not in host.link.leftovers:
-                self._links.forget(host.link, attempt.lease_id, host.nodes, host.report, _given_up(job))
+                self._links.forget(host.link, attempt.lease_id, host.nodes, host.report, _given_up(job), host.stuck)
 
     def _soon(self, job_id: str) -> None:
         if not self._due:
@@ -190,7 +191,7 @@ class Reconciler:
     def _updates_for(self, job: Job) -> list[Update]:
         attempt, now = self._attempt_of(job), time.time()
         if not job.batch_host and job.state is State.STARTING:
-            attempt.is_overdue = self._has_come(job, attempt.start_by)
+            attempt.is_overdue = self._is_past(job, attempt.start_by)
             if gone := next((share.node for share in job.shares if share.node not in self._core.inventory.nodes), None):
                 attempt.displaced = Reason(Code.NODE_DOWN, f"{gone} is no longer in the settings")
         for host in attempt.hosts:
@@ -201,8 +202,8 @@ class Reconciler:
             job = update.job
         return updates
 
-    def _has_come(self, job: Job, moment: float) -> bool:
-        """Say whether a deadline has passed. If not, the job is reconciled again when it does."""
+    def _is_past(self, job: Job, moment: float) -> bool:
+        """Check a deadline. If it has not passed, set a timer to reconcile the job when it does."""
         if self._core.wiki.now() < moment:
             self._wake_at(job, moment)
             return False
@@ -211,18 +212,18 @@ class Reconciler:
     def _assess(self, job: Job, attempt: Attempt, host: Host) -> None:
         """Work out whether the job should go on waiting for this host, and drain its nodes if they are at fault."""
         link, report, inventory = host.link, host.report, self._core.inventory
-        host.given_up, host.may_still_run = NO_REASON, False
+        host.given_up, host.stuck, host.may_still_run = NO_REASON, "", False
         if report is not None and report.drain and not host.has_drained:
             node, why = report.drain
             inventory.drain([node] if node in host.nodes else [], why, replace=False)
             host.has_drained = True
         if not link.is_up:
             self._assess_unreachable(job, host)
-        elif not host.may_have_lease and link.is_cleaning(attempt.lease_id, host.nodes):
+        elif not host.may_have_lease and link.is_blocked(attempt.lease_id, host.nodes):
             host.given_up = Reason(Code.NODE_DOWN, f"{link.name} is still ending earlier jobs")
         elif stuck := (report and report.stuck) or self._overdue_cleanup(job, host):
             inventory.drain(host.nodes, f"job {job.id} is stuck: {stuck}", replace=False)
-            host.given_up = Reason(Code.INTERNAL_ERROR, f"it is stuck on {link.name}: {stuck}")
+            host.given_up, host.stuck = Reason(Code.INTERNAL_ERROR, f"it is stuck on {link.name}: {stuck}"), stuck
             # A process that has been sent KILL runs no more of the job.
             host.may_still_run = not (report and report.result) and not self._has_expired(job, host, host.stop_sent_at)
 
@@ -232,7 +233,7 @@ class Reconciler:
         seconds = deadlines.cleanup_seconds(self._core, len(host.nodes))
         return (
             f"it is not clean after {format_duration(seconds)}"
-            if self._has_come(job, host.stop_sent_at + seconds)
+            if self._is_past(job, host.stop_sent_at + seconds)
             else ""
         )
 
@@ -240,7 +241,8 @@ class Reconciler:
         link = host.link
         if not job.batch_host:
             # Nothing of the job can be running there, so there is nothing to wait for.
-            if job.state is State.CLEANUP or link.is_silent or (link.trouble and not link.is_local):
+            # The master's own host has no node that could be shown as down, so the job would only come straight back.
+            if job.state is State.CLEANUP or (link.trouble and not link.is_local):
                 host.given_up = Reason(Code.NODE_DOWN, f"{link.name} is down: {link.trouble}")
         elif link.name in self._core.inventory.powered_off:
             host.given_up = Reason(Code.NODE_DOWN, f"its node {link.name} was powered off")
@@ -256,9 +258,10 @@ class Reconciler:
         ago = self._core.wiki.now() - (since := since or host.link.heard_at)
         # Where the host was never heard from, nothing says how long it kept the job suspended.
         used_seconds = min(job.elapsed_seconds(time.time() - ago), time.time() - ago - (job.started_at or 0))
-        used_seconds = max(0, used_seconds) if host.report or job.ended_at else 0
+        is_known = job.ended_at is not None or (host.report is not None and job.state is not State.STARTING)
+        used_seconds = max(0, used_seconds) if is_known else 0
         wall_seconds = max(job.request.wall_seconds, host.report.wall_seconds if host.report else 0)
-        return self._has_come(job, since + deadlines.seconds_until_expiry(self._core, job, wall_seconds, used_seconds))
+        return self._is_past(job, since + deadlines.seconds_until_expiry(self._core, job, wall_seconds, used_seconds))
 
     def _send_orders(self, job: Job) -> None:
         attempt = self._attempt_of(job)
@@ -273,14 +276,15 @@ class Reconciler:
             if needs_grant:
                 message["grant"] = to_json(self._specifications.grant(job, attempt, host))
             elif may_start and job.batch_host and host is attempt.batch and not host.sent_program:
-                message["program"] = to_json(self._specifications.program(job, attempt))
+                if program := self._specifications.program(job, attempt):
+                    message["program"] = to_json(program)
                 host.sent_program = True
             if message or orders != host.sent:
                 host.sent, host.may_have_lease = orders, True
                 host.link.send({"op": "lease", "id": attempt.lease_id, "orders": to_json(orders), **message})
             if orders.stop is not None and host.stop_sent_at is None:
                 host.stop_sent_at = self._core.wiki.now()
-                self._overdue_cleanup(job, host)
+                self._wake_at(job, host.stop_sent_at + deadlines.cleanup_seconds(self._core, len(host.nodes)))
             if needs_grant and host.report is not None:
                 self._soon(job.id)
 
@@ -291,15 +295,22 @@ class Reconciler:
 
     def on_hello(self, link: Link, hello: Hello) -> None:
         reports = {report.id: report for report in hello.reports}
+        to_greet: dict[Link, None] = {}
         for holding in hello.holdings:
             try:
-                self._settle(link, holding, reports[holding.id])
+                if job := self._settle(link, holding, reports[holding.id]):
+                    self._make_room_for(job)
+                    # Its other hosts may have said hello before the job was known.
+                    to_greet |= dict.fromkeys(host.link for host in self._attempt_of(job).hosts)
             except Exception as error:
                 log.error("%s: cannot take over lease %s: %r", link.name, holding.id, error)
                 if _is_storage_fault(error):
                     self._core.wiki.later(self._core.settings.node_timeout / 10, link.greet)
                 else:
                     self._links.leave_alone(link, holding, reports[holding.id])
+        for other in to_greet:
+            if other is not link and other.is_up:
+                other.greet()
         for lease, job_id in link.leases.items():
             job, host = self._ledger.active[job_id], self._attempts[job_id].host_at(link)
             assert host is not None
@@ -308,25 +319,28 @@ class Reconciler:
             host.may_have_lease = report is not None or bool(job.batch_host)
             self._take_report(job_id, host, report or (_no_record(lease, link) if job.batch_host else None), True)
 
-    def _settle(self, link: Link, holding: Holding, report: Report) -> None:
-        """Deal with a lease that was not known to be on this host. It is killed only if it is known to be given up."""
+    def _settle(self, link: Link, holding: Holding, report: Report) -> Job | None:
+        """Deal with a lease that was not known to be on this host. Returns its job, if that has been taken over.
+
+        It is killed only if it is known to have been given up.
+        """
         finding, job = takeover.identify(self._ledger, holding, report)
         # One that ended so long ago may have been committed, and have left the history since.
         is_history = report.phase is Phase.CLEAN and report.ended_seconds_ago > self._core.settings.keep_history
         if finding is Finding.FOREIGN or (job is None and is_history):
             self._links.leave_alone(link, holding, report)
-        elif finding is Finding.MISSING:
+            return None
+        if finding is Finding.MISSING:
             with self._ledger.change() as change:
                 job = takeover.take_over(change, job, holding)
-            log.warning("job %s: taken over from %s, which runs it unknown to the database", job.id, link.name)
-            self._make_room_for(job)
-        elif finding is Finding.CURRENT and job is not None and self._attempt_of(job).host_at(link):
-            if job.reason.code is Code.RESTORED and self._attempt_of(job).batch.link is link:
-                with self._ledger.change() as change:
-                    takeover.follow_orders(change, job, holding.orders)
-        else:
-            assert job is not None
+            log.warning("job %s: taken over from %s, which has it unknown to the database", job.id, link.name)
+        assert job is not None
+        if finding is Finding.GIVEN_UP or self._attempt_of(job).host_at(link) is None:
             self._links.forget(link, holding.id, holding.nodes, report, _given_up(job))
+        elif job.reason.code is Code.RESTORED and self._attempt_of(job).batch.link is link:
+            with self._ledger.change() as change:
+                takeover.confirm(change, job, holding.orders, report)
+        return job if finding is Finding.MISSING else None
 
     def _make_room_for(self, job: Job) -> None:
         """Queue again the jobs that were given a taken-over job's processors, and have yet to start."""
@@ -335,9 +349,6 @@ class Reconciler:
                 if not other.batch_host and not set(host.nodes).isdisjoint(share.node for share in other.shares):
                     self._attempts[other.id].displaced = Reason(Code.NODE_DOWN, f"job {job.id} was found on its nodes")
                     self._soon(other.id)
-            # Its other hosts may have said hello before the job was known.
-            if host.link.is_up:
-                host.link.greet()
 
     def on_report(self, link: Link, report: Report) -> None:
         job_id = link.leases.get(report.id)

@@ -1,5 +1,6 @@
 """What a job's hosts are told: its lease, its orders and, on the batch host, its program. Wiki thread only."""
 
+import functools
 import hashlib
 import os.path
 import sys
@@ -10,7 +11,6 @@ from raccoon.daemon.jobs import deadlines, files, takeover
 from raccoon.daemon.jobs.attempt import Attempt, Host
 from raccoon.daemon.jobs.environment import build_environment
 from raccoon.model.allocation import Place
-from raccoon.model.errors import RaccoonError
 from raccoon.model.job import MASTER_HOST, Job
 from raccoon.model.output import output_paths
 from raccoon.model.program import Program
@@ -26,6 +26,9 @@ class Specifications:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._secret = database.secret(core.ledger.db)
+        # Both grow with a job's nodes, and each of those is sent the same.
+        self._files_for = functools.lru_cache(maxsize=2)(functools.partial(files.job_files, core))
+        self._record_of = functools.lru_cache(maxsize=1)(takeover.encode_job)
 
     def paths(self, attempt: Attempt) -> files.JobPaths:
         # With the secret in it, nobody can guess the scratch directory's name and make it first.
@@ -37,7 +40,8 @@ class Specifications:
         settings = self._core.settings
         stop = attempt.unsaved_stop or (job.outcome and Ending(job.outcome, job.reason, ordered=True))
         # The other hosts go on until the program has ended, since it passes TERM on to its steps and may start more.
-        is_told = host is attempt.batch or job.state is State.CLEANUP
+        has_ended = job.state is State.CLEANUP or bool(attempt.batch.report and attempt.batch.report.result)
+        is_told = host is attempt.batch or has_ended
         return Orders(
             wall_seconds=job.request.wall_seconds,
             slack_seconds=deadlines.slack_seconds(self._core, job),
@@ -61,7 +65,7 @@ class Specifications:
             node="" if host.link.is_local else host.link.name,
             cpus={share.node: job.cpus_held(share, core.inventory.nodes) for share in host.shares},
             directory=paths.directory,
-            scratch=os.path.join(core.settings.scratch, f"raccoon-job-{attempt.lease_id}-{paths.tag[:8]}"),
+            scratch=node_socket.scratch_directory(core.settings.scratch, attempt.lease_id, paths.tag),
             memory_bytes=sum(share.memory_bytes for share in (job.shares if is_hosted else host.shares)),
             cpu_seconds=job.request.cpu_seconds,
             interactive=job.request.interactive,
@@ -70,9 +74,13 @@ class Specifications:
             submitted_at=job.submitted_at,
         )
         python = sys.executable if host.link.is_local else files.node_python(core)
-        script = submissions.script(core.ledger.db, job.number) if is_batch else None
+        shared_files, script = self._files_for(job, paths.tag, python), None
+        if is_batch:
+            takeover.require_command(core.ledger.db, job)
+            script = submissions.script(core.ledger.db, job.number)
+        own_files = {} if script is None else {files.SCRIPT_FILE: from_bytes(script)}
         batch_host = MASTER_HOST if attempt.batch.link.is_local else attempt.batch.link.name
-        return Grant(lease, files.job_files(core, job, paths.tag, python, script), takeover.encode_job(job, batch_host))
+        return Grant(lease, shared_files | own_files, self._record_of(job, batch_host))
 
     def _runs_on_node(self, job: Job, attempt: Attempt) -> bool:
         if not attempt.batch.link.is_local:
@@ -88,11 +96,12 @@ class Specifications:
             allocation = allocation._replace(python=sys.executable)
         return {"allocation": allocation._asdict(), "lease": attempt.lease_id}
 
-    def program(self, job: Job, attempt: Attempt) -> Program:
+    def program(self, job: Job, attempt: Attempt) -> Program | None:
+        """Build what the batch host is to run. None for a job that was taken over, whose node has it already."""
         request, paths, on_node = job.request, self.paths(attempt), self._runs_on_node(job, attempt)
         payload = submissions.payload(self._core.ledger.db, job.number)
         if not payload.argv:
-            raise RaccoonError("its command is not known, since it was taken over from a node; submit it again")
+            return None
         argv, original = list(payload.argv), None
         if payload.script is not None:
             copy = paths.file(files.SCRIPT_FILE)

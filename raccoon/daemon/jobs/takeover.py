@@ -5,6 +5,7 @@ and private, so a job that the database never knew cannot be run again.
 """
 
 import json
+import sqlite3
 from enum import Enum, auto
 
 from raccoon.daemon.ledger import Change, Ledger
@@ -49,6 +50,13 @@ def _decode_job(holding: Holding) -> Job:
     )
 
 
+def require_command(db: sqlite3.Connection, job: Job) -> None:
+    if not submissions.has_command(db, job.number):
+        raise RaccoonError(
+            f"job {job.id} was taken over from a node, so its command is not known; submit it again", Fault.WRONG_STATE
+        )
+
+
 def _stored(ledger: Ledger, job_id: str) -> Job | None:
     try:
         return ledger.first(job_id)
@@ -75,8 +83,10 @@ def take_over(change: Change, stored: Job | None, holding: Holding) -> Job:
     """Make the lease's attempt its job's present one."""
     found = _decode_job(holding)
     job = _add(change, found) if stored is None else _queued_again(change, stored)
+    if not submissions.has_command(change.db, job.number):
+        found = found._replace(request=found.request._replace(rerun=False))
     change.put(job := transitions.take_over(job, found), "taken over", _TAKEN_OVER)
-    return follow_orders(change, job, holding.orders)
+    return job
 
 
 def _add(change: Change, found: Job) -> Job:
@@ -98,13 +108,15 @@ def _queued_again(change: Change, job: Job) -> Job:
     return job
 
 
-def follow_orders(change: Change, job: Job, orders: Orders | None) -> Job:
-    """Take the time limit and the suspension from the node, whose orders are later than the database's."""
+def confirm(change: Change, job: Job, orders: Orders | None, report: Report) -> None:
+    """Go by what a restored job's batch host says, which is later than the database: its time limit and suspension."""
     if job.outcome is not None:
-        return job
-    job = transitions.explain(job, NO_REASON)
+        return
+    if report.ending is None:
+        job = transitions.explain(job, NO_REASON)
     if orders is not None:
         job = transitions.set_time_limit(job, int(orders.wall_seconds))
+    if orders is not None and report.ending is None:
         if orders.suspended_by and job.state is State.STARTING:
             change.put(job := transitions.begin(job, job.started_at or change.now))
         if orders.suspended_by:
@@ -113,4 +125,3 @@ def follow_orders(change: Change, job: Job, orders: Orders | None) -> Job:
         elif job.state is State.SUSPENDED:
             job = transitions.resume(job, change.now)
     change.put(job)
-    return job

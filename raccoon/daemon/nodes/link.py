@@ -1,7 +1,10 @@
 """The standing connection to one node daemon, made again whenever it breaks. Belongs to the wiki thread.
 
-A link is up once the daemon has answered the master's hello, and silent when nothing has been heard for
-`node_timeout`. Until it is also lost its jobs are left alone, so that restarting a node daemon harms none.
+A link is up once the daemon has answered the master's hello. Apart from that, silence has three grades:
+
+    not answering    it has missed two beats
+    silent           it has missed them for `node_timeout`
+    lost             and not through the master's own fault; only now are its jobs given up
 """
 
 import logging
@@ -20,6 +23,7 @@ from raccoon.protocol.records import from_json
 
 BEATS_PER_TIMEOUT = 5
 _CONNECT_SECONDS = 60
+_SLOW_RETRY_SECONDS = 1
 log = logging.getLogger(__name__)
 
 
@@ -66,7 +70,7 @@ class Link:
     def is_silent(self) -> bool:
         return self._missed_beats > BEATS_PER_TIMEOUT
 
-    def is_cleaning(self, lease_id: str, nodes: Collection[str]) -> bool:
+    def is_blocked(self, lease_id: str, nodes: Collection[str]) -> bool:
         """Whether a leftover stands in the way of this lease."""
         return lease_id in self.leftovers or any(
             node in left.nodes for left in self.leftovers.values() for node in nodes
@@ -152,11 +156,15 @@ class Link:
     def _fail(self, why: str) -> None:
         if self.is_up or not (self.trouble or self.is_local):
             log.warning("%s: %s", self.name, why)
+        is_news = self.is_up or printable(why) != self.trouble
         self.close()
         self.trouble = printable(why)
         # A node with jobs is tried often, so that its return is seen before they are given up.
         longest = self._transport.longest_retry_seconds
         delay = min(self._retry_seconds, self._core.settings.node_timeout / 10 if self.leases else longest)
+        if self.is_local and self.is_silent:
+            delay = _SLOW_RETRY_SECONDS
         self._retry = self._core.wiki.later(delay, self.connect)
         self._retry_seconds = min(self._retry_seconds * 1.5, longest)
-        self._owner.on_change(self)
+        if is_news:
+            self._owner.on_change(self)

@@ -67,11 +67,15 @@ class Links:
         for link in self._links.values():
             link.greet()
 
-    def forget(self, link: Link, lease_id: str, nodes: Collection[str], report: Report | None, ending: Ending) -> None:
+    def forget(
+        self, link: Link, lease_id: str, nodes: Collection[str], report: Report | None, ending: Ending, stuck: str = ""
+    ) -> None:
         """Have a host drop a lease whose job's end is committed, and kill what may be left of it."""
         link.send({"op": "forget", "id": lease_id, "ending": to_json(ending)})
         if report is None or report.phase is not Phase.CLEAN:
-            self._keep_leftover(link, lease_id, Leftover(nodes, is_given_up=True), report)
+            self._keep_leftover(
+                link, lease_id, Leftover(nodes, is_given_up=True), stuck or (report.stuck if report else "")
+            )
 
     def leave_alone(self, link: Link, holding: Holding, report: Report) -> None:
         """Let a job run out that cannot be taken over."""
@@ -81,23 +85,23 @@ class Links:
             log.warning(
                 "%s runs a job that is not this database's (lease %s); it is left to end", link.name, holding.id
             )
-            self._keep_leftover(link, holding.id, Leftover(holding.nodes, is_given_up=False), report)
+            self._keep_leftover(link, holding.id, Leftover(holding.nodes, is_given_up=False), report.stuck)
 
-    def _keep_leftover(self, link: Link, lease_id: str, leftover: Leftover, report: Report | None) -> None:
+    def _keep_leftover(self, link: Link, lease_id: str, leftover: Leftover, stuck: str) -> None:
         link.leftovers[lease_id] = leftover
-        self._note_stuck(link, lease_id, report.stuck if report else "")
+        self._note_stuck(link, lease_id, stuck)
         self._publish(link)
 
     def _note_stuck(self, link: Link, lease_id: str, stuck: str) -> None:
-        job_id = lease_id.rpartition(".")[0]
-        self._core.stuck.note(f"{link.name} {lease_id}", stuck and f"job {job_id} is stuck on {link.name}: {stuck}")
         if stuck:
+            job_id = lease_id.rpartition(".")[0]
+            self._core.stuck.note(f"{link.name} {lease_id}", f"job {job_id} is stuck on {link.name}: {stuck}")
             nodes = link.leftovers[lease_id].nodes
             self._core.wiki.post(self._core.inventory.drain, nodes, f"job {job_id} is stuck: {stuck}", replace=False)
 
     def _drop_leftovers(self, link: Link, lease_ids: Collection[str]) -> None:
         for lease_id in list(lease_ids):
-            self._note_stuck(link, lease_id, "")
+            self._core.stuck.note(f"{link.name} {lease_id}", "")
             del link.leftovers[lease_id]
 
     def _close(self) -> None:
@@ -164,7 +168,7 @@ class Links:
         nodes = [(names, settings.policy_of(ranges[names[0]]).to_json()) for names in names_by_range.values()]
         return {
             "op": "hello",
-            "settings": {"nodes": nodes, "administrators": settings.administrators},
+            "settings": {"nodes": nodes, "administrators": settings.administrators, "scratch": settings.scratch},
             "known": self.listener.known_leases(link),
         }
 

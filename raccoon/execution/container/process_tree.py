@@ -23,6 +23,8 @@ from raccoon.system.processes import Key, Process
 LOWEST_PRIORITY = 19
 # By this age, a login's process has executed whatever gives it a job's tag.
 _SETTLED_SECONDS = 10
+# A job that is continued as fast as it is stopped must not hold the shepherd.
+_FREEZE_ROUNDS = 10
 
 
 class ProcessTree:
@@ -43,7 +45,7 @@ class ProcessTree:
         """A child of the shepherd is inside already."""
 
     def attach(self, step: Process) -> None:
-        if all(ancestor.pid != os.getpid() for ancestor in processes.ancestors(step)):
+        if not _is_descendant(step):
             self._steps.setdefault(step.key, 0.0)
             self._helpers.add(step.key)
 
@@ -53,7 +55,8 @@ class ProcessTree:
             self._peak_bytes = max(self._peak_bytes, peak_memory_bytes)
 
     def leave_out(self, helper: Process) -> None:
-        self._helpers.add(helper.key)
+        if not _is_descendant(helper):
+            self._helpers.add(helper.key)
 
     def follow_logins(self, has_logins: bool, logins: Collection[Login]) -> None:
         self._may_have_orphans |= has_logins
@@ -142,7 +145,9 @@ class ProcessTree:
     def freeze(self) -> None:
         """Stop every process, also those forked meanwhile. Parents go first, so that no shell sees a child stop."""
         stopped: set[Key] = set()
-        while running := [process for process in self.members() if process.key not in stopped]:
+        for _ in range(_FREEZE_ROUNDS):
+            if not (running := [process for process in self.members() if process.key not in stopped]):
+                break
             processes.send(running, signal.SIGSTOP)
             stopped.update(process.key for process in running)
 
@@ -181,3 +186,7 @@ class ProcessTree:
             # Killing a parent would hide its unmarked children, so the tree is frozen until it is all known.
             self.freeze()
         self.signal(signal.SIGKILL)
+
+
+def _is_descendant(process: Process) -> bool:
+    return any(ancestor.pid == os.getpid() for ancestor in processes.ancestors(process))
