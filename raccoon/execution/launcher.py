@@ -49,7 +49,7 @@ def _keep_room_for_jobs() -> None:
     """Run into a limit on processes before the jobs do, so that a start waits and no running job's fork fails."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NPROC)
     if soft != resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_NPROC, (soft * 3 // 4, hard))
+        resource.setrlimit(resource.RLIMIT_NPROC, (soft // 2, hard))
 
 
 def _refuse(control: socket.socket, error: OSError) -> None:

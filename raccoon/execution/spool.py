@@ -168,8 +168,8 @@ class Spool:
                 raise RaccoonError(
                     f"{directory} holds files that are not Raccoon's; give the instance a folder of its own"
                 )
+            os.chmod(directory, PASS_THROUGH)
             self.mark_current()
-        os.chmod(directory, PASS_THROUGH)
         self.format = self._read_format()
 
     def _read_format(self) -> int:

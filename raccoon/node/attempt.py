@@ -403,7 +403,11 @@ class Attempt:
 
     def _continue_shepherd(self) -> None:
         self._host.launcher.send_signal(self.entry, signal.SIGCONT)
-        self._watch(self._brief_seconds, lambda: self._host.launcher.send_signal(self.entry, signal.SIGKILL))
+        self._watch(self._brief_seconds, self._kill_shepherd)
+
+    def _kill_shepherd(self) -> None:
+        self._host.launcher.send_signal(self.entry, signal.SIGKILL)
+        self._watch(self.orders.kill_seconds, lambda: self._note_stuck("its shepherd did not end after KILL"))
 
     async def _clean_up(self) -> None:
         self.record = self.record._replace(phase=Phase.EPILOGUE)

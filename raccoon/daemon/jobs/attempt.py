@@ -27,14 +27,14 @@ class Host:
         self.report: Report | None = None
         self.reported_at = 0.0  # on the wall clock
         self.report_is_fresh = False  # it answered a hello, so it was not held up on the way
+        self.was_granted = may_have_lease  # on any connection, so that it has to be told to forget
+        self.stop_sent_at: float | None = None  # when it was first told to stop since it was last silent
         self.has_drained = False  # its report's `drain` has been acted on
         # What it was sent on the present connection.
         self.sent: Orders | None = None
         self.sent_program = False
-        self.stop_sent_at: float | None = None
         # The reconciler works these out before each step.
         self.given_up: Reason = NO_REASON  # why the job no longer waits for this host
-        self.stuck = ""  # what keeps it from being clean
         self.may_still_run = False  # though it was given up
 
     @property
@@ -52,7 +52,7 @@ class Host:
         return ending if ending and not ending.ordered else None
 
     def forget_connection(self) -> None:
-        self.sent, self.sent_program, self.stop_sent_at = None, False, None
+        self.sent, self.sent_program = None, False
 
 
 class FailedStart(NamedTuple):

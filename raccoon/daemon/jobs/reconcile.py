@@ -119,8 +119,8 @@ class Reconciler:
         self._deadlines.pop(job.id, None)
         for host in attempt.hosts:
             del host.link.leases[attempt.lease_id]
-            if host.may_have_lease and attempt.lease_id not in host.link.leftovers:
-                self._links.forget(host.link, attempt.lease_id, host.nodes, host.report, _given_up(job), host.stuck)
+            if (host.may_have_lease or host.was_granted) and attempt.lease_id not in host.link.leftovers:
+                self._links.forget(host.link, attempt.lease_id, host.nodes, host.report, _given_up(job))
 
     def _soon(self, job_id: str) -> None:
         if not self._due:
@@ -212,7 +212,7 @@ class Reconciler:
     def _assess(self, job: Job, attempt: Attempt, host: Host) -> None:
         """Work out whether the job should go on waiting for this host, and drain its nodes if they are at fault."""
         link, report, inventory = host.link, host.report, self._core.inventory
-        host.given_up, host.stuck, host.may_still_run = NO_REASON, "", False
+        host.given_up, host.may_still_run = NO_REASON, False
         if report is not None and report.drain and not host.has_drained:
             node, why = report.drain
             inventory.drain([node] if node in host.nodes else [], why, replace=False)
@@ -222,8 +222,8 @@ class Reconciler:
         elif not host.may_have_lease and link.is_blocked(attempt.lease_id, host.nodes):
             host.given_up = Reason(Code.NODE_DOWN, f"{link.name} is still ending earlier jobs")
         elif stuck := (report and report.stuck) or self._overdue_cleanup(job, host):
-            inventory.drain(host.nodes, f"job {job.id} is stuck: {stuck}", replace=False)
-            host.given_up, host.stuck = Reason(Code.INTERNAL_ERROR, f"it is stuck on {link.name}: {stuck}"), stuck
+            self._links.note_stuck(link, attempt.lease_id, host.nodes, stuck)
+            host.given_up = Reason(Code.INTERNAL_ERROR, f"it is stuck on {link.name}: {stuck}")
             # A process that has been sent KILL runs no more of the job.
             host.may_still_run = not (report and report.result) and not self._has_expired(job, host, host.stop_sent_at)
 
@@ -247,6 +247,7 @@ class Reconciler:
         elif link.name in self._core.inventory.powered_off:
             host.given_up = Reason(Code.NODE_DOWN, f"its node {link.name} was powered off")
         elif link.is_silent:
+            host.stop_sent_at = None
             has_expired = self._has_expired(job, host, link.heard_at)
             if link.is_lost or has_expired:
                 whose = "" if link.is_local else "its node "
@@ -280,7 +281,7 @@ class Reconciler:
                     message["program"] = to_json(program)
                 host.sent_program = True
             if message or orders != host.sent:
-                host.sent, host.may_have_lease = orders, True
+                host.sent, host.may_have_lease, host.was_granted = orders, True, True
                 host.link.send({"op": "lease", "id": attempt.lease_id, "orders": to_json(orders), **message})
             if orders.stop is not None and host.stop_sent_at is None:
                 host.stop_sent_at = self._core.wiki.now()
@@ -356,6 +357,8 @@ class Reconciler:
             self._take_report(job_id, host, report, False)
 
     def _take_report(self, job_id: str, host: Host, report: Report | None, is_fresh: bool) -> None:
+        if report is not None and report.phase is Phase.CLEAN:
+            self._links.clear_stuck(host.link, report.id)
         host.report, host.reported_at, host.report_is_fresh = report, time.time(), is_fresh
         self._soon(job_id)
 

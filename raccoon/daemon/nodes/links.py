@@ -67,15 +67,11 @@ class Links:
         for link in self._links.values():
             link.greet()
 
-    def forget(
-        self, link: Link, lease_id: str, nodes: Collection[str], report: Report | None, ending: Ending, stuck: str = ""
-    ) -> None:
+    def forget(self, link: Link, lease_id: str, nodes: Collection[str], report: Report | None, ending: Ending) -> None:
         """Have a host drop a lease whose job's end is committed, and kill what may be left of it."""
         link.send({"op": "forget", "id": lease_id, "ending": to_json(ending)})
         if report is None or report.phase is not Phase.CLEAN:
-            self._keep_leftover(
-                link, lease_id, Leftover(nodes, is_given_up=True), stuck or (report.stuck if report else "")
-            )
+            self._keep_leftover(link, lease_id, Leftover(nodes, is_given_up=True), report)
 
     def leave_alone(self, link: Link, holding: Holding, report: Report) -> None:
         """Let a job run out that cannot be taken over."""
@@ -85,23 +81,26 @@ class Links:
             log.warning(
                 "%s runs a job that is not this database's (lease %s); it is left to end", link.name, holding.id
             )
-            self._keep_leftover(link, holding.id, Leftover(holding.nodes, is_given_up=False), report.stuck)
+            self._keep_leftover(link, holding.id, Leftover(holding.nodes, is_given_up=False), report)
 
-    def _keep_leftover(self, link: Link, lease_id: str, leftover: Leftover, stuck: str) -> None:
+    def _keep_leftover(self, link: Link, lease_id: str, leftover: Leftover, report: Report | None) -> None:
         link.leftovers[lease_id] = leftover
-        self._note_stuck(link, lease_id, stuck)
+        if report is not None and report.stuck:
+            self.note_stuck(link, lease_id, leftover.nodes, report.stuck)
         self._publish(link)
 
-    def _note_stuck(self, link: Link, lease_id: str, stuck: str) -> None:
-        if stuck:
-            job_id = lease_id.rpartition(".")[0]
-            self._core.stuck.note(f"{link.name} {lease_id}", f"job {job_id} is stuck on {link.name}: {stuck}")
-            nodes = link.leftovers[lease_id].nodes
-            self._core.wiki.post(self._core.inventory.drain, nodes, f"job {job_id} is stuck: {stuck}", replace=False)
+    def note_stuck(self, link: Link, lease_id: str, nodes: Collection[str], why: str) -> None:
+        """Drain a stuck lease's nodes, and show it in the health check until it is clean."""
+        job_id = lease_id.rpartition(".")[0]
+        self._core.stuck.note(f"{link.name} {lease_id}", f"job {job_id} is stuck on {link.name}: {why}")
+        self._core.wiki.post(self._core.inventory.drain, nodes, f"job {job_id} is stuck: {why}", replace=False)
+
+    def clear_stuck(self, link: Link, lease_id: str) -> None:
+        self._core.stuck.note(f"{link.name} {lease_id}", "")
 
     def _drop_leftovers(self, link: Link, lease_ids: Collection[str]) -> None:
         for lease_id in list(lease_ids):
-            self._core.stuck.note(f"{link.name} {lease_id}", "")
+            self.clear_stuck(link, lease_id)
             del link.leftovers[lease_id]
 
     def _close(self) -> None:
@@ -194,12 +193,12 @@ class Links:
             return
         if report.drain and report.drain[0] in leftover.nodes:
             self._core.wiki.post(self._core.inventory.drain, report.drain[:1], report.drain[1], replace=False)
-        if report.phase is not Phase.CLEAN:
-            self._note_stuck(link, report.id, report.stuck)
-            return
-        self._drop_leftovers(link, [report.id])
-        self.forget(link, report.id, leftover.nodes, report, _ALREADY_CLEAN)
-        self._publish(link)
+        if report.phase is Phase.CLEAN:
+            self._drop_leftovers(link, [report.id])
+            self.forget(link, report.id, leftover.nodes, report, _ALREADY_CLEAN)
+            self._publish(link)
+        elif report.stuck:
+            self.note_stuck(link, report.id, leftover.nodes, report.stuck)
 
     def on_change(self, link: Link) -> None:
         self._publish(link)
