@@ -277,7 +277,7 @@ def test_tasks_wait_when_their_user_is_short_of_processes(sandbox):
     site.prefix += sandbox.as_user("few")
     limited = ["prlimit", "--nproc=40"]
     site.run(*limited, "raccoon", "up", "--nodes", "1", "--cpus", "60")
-    task = site.script("task", "word=$(echo ran | cat)\nsleep 1\necho $word $RACCOON_ARRAY_INDEX >> runs")
+    task = site.script("task", "word=$(/bin/echo ran)\nsleep .3\necho $word $RACCOON_ARRAY_INDEX >> runs")
     site.run(*limited, "cmsubmit", "-p1", "-t5", "--array", "1-60", task)
     site.run("cmstat", "--wait", "1", status=None)
     errors = {path.read_text() for path in site.work.glob("task.e*")}

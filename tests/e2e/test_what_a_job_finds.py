@@ -103,17 +103,29 @@ def test_the_scratch_setting_moves_new_jobs_and_running_ones_are_still_cleaned(r
     until(lambda: not any(first.iterdir()), "its removal")
 
 
-def test_a_missing_scratch_directory_is_named_and_fails_no_job(site):
+def test_a_missing_scratch_directory_is_named_and_its_jobs_stay_queued(site):
     missing = site.work / "missing"
     site.up("--nodes", "1", "--cpus", "1", settings=f"scratch: {missing}\n")
-    checked = site.run("raccoon", "check", status=None)
-    job_id = site.shell("echo ran")
-    until(lambda: str(missing) in site.run("cmstat", "--why", job_id).stdout, "the reason", 20)
+    jobs = [site.shell("echo ran") for _ in range(3)]
+
+    def is_known():
+        assert not [job["reason"] for job in site.client.jobs() if job["state"] == "held"]
+        return str(missing) in site.run("raccoon", "nodes").stdout + site.run("raccoon", "status", status=None).stderr
+
+    until(is_known, "the administrator to be told", 20)
     assert str(missing) in site.log()
     missing.mkdir()
     site.run("raccoon", "resume", "n0", status=None)
-    assert site.output(job_id) == "ran\n"
-    assert str(missing) in checked.stdout + checked.stderr
+    assert [site.output(job_id) for job_id in jobs] == ["ran\n"] * 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"), [("scratch: /no/such/disk", "/no/such/disk"), ("kill_timeout: 0", "kill_timeout")]
+)
+def test_check_names_a_setting_under_which_no_job_could_start(site, settings, named):
+    site.configure(f"{settings}\n{SETTINGS}")
+    checked = site.run("raccoon", "check", status=1)
+    assert named in checked.stdout + checked.stderr
 
 
 @pytest.fixture(params=["personal", "root's"])
