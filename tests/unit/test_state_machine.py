@@ -17,6 +17,8 @@ from raccoon.model.states import ACTIVE, FINAL, WAITING, State
 from raccoon.store import database, jobs, submissions
 
 WHY = Reason(Code.CANCELLED, "why", "ann")
+WAITS = Reason(Code.PROCESS_SHORTAGE, "waits")
+SHARES = (Share("n0", 1), Share("n1", 1))
 
 
 class OneJob(RuleBasedStateMachine):
@@ -36,7 +38,7 @@ class OneJob(RuleBasedStateMachine):
         self.ledger.db.close()
         self.folder.cleanup()
 
-    def apply(self, transition, *arguments):
+    def apply(self, transition, *arguments, attempts=0):
         self.now += 1
         try:
             after = transition(self.job, *arguments)
@@ -44,7 +46,7 @@ class OneJob(RuleBasedStateMachine):
             assert error.code is Fault.WRONG_STATE
             return False
         assert self.job.state not in FINAL, "a finished job changed"
-        assert after.attempt == self.job.attempt + (self.job.state is State.QUEUED and after.state is State.STARTING)
+        assert after.attempt == self.job.attempt + attempts
         self.ledger.put(after)  # which checks the move against the table
         self.job = after
         return True
@@ -58,12 +60,59 @@ class OneJob(RuleBasedStateMachine):
 
     @rule()
     def start(self):
-        if self.apply(transitions.start, (Share("n0", 1),), self.now):
+        if self.apply(transitions.start, SHARES, self.now, attempts=1):
             assert not self.cancelled, "a cancelled job started"
+
+    @rule(unknown_attempts=st.integers(1, 3))
+    def take_over(self, unknown_attempts):
+        attempt = self.job.attempt + unknown_attempts
+        found = self.job._replace(attempt=attempt, shares=SHARES, started_at=self.now, batch_host="n0")
+        if self.apply(transitions.take_over, found, attempts=unknown_attempts):
+            assert (self.job.state, self.job.batch_host) == (State.STARTING, "n0")
+
+    @rule()
+    def dispatch(self):
+        if self.job.outcome is None and self.apply(transitions.dispatch, "n0"):
+            assert (self.job.state, self.job.batch_host) == (State.STARTING, "n0")
+
+    @rule(outcome=st.sampled_from([State.QUEUED, State.HELD]), avoided=st.sampled_from(["", "n1"]))
+    def false_start(self, outcome, avoided):
+        runs, outcome = self.job.runs, self.job.outcome or outcome
+        if self.apply(transitions.false_start, outcome, WHY, self.now, avoided):
+            assert (self.job.runs, self.job.batch_host) == (runs - 1, "")
+            assert outcome is State.QUEUED or not self.job.request.avoided_nodes
+
+    @rule()
+    def explain(self):
+        before = self.job
+        if self.apply(transitions.explain, WAITS):
+            assert self.job == (before if before.outcome else before._replace(reason=WAITS))
+
+    @rule(outcome=st.sampled_from([State.FAILED, State.CANCELLED, State.QUEUED]))
+    def abort(self, outcome):
+        earlier = self.job.outcome
+        if self.apply(transitions.abort, outcome, WHY, self.now):
+            assert (self.job.state, self.job.outcome) == (State.CLEANUP, earlier if earlier in FINAL else outcome)
+
+    @rule(kept=st.sets(st.sampled_from(["n0", "n1"])))
+    def free_nodes(self, kept):
+        held = {share.node for share in self.job.shares}
+        if self.apply(transitions.free_nodes, kept):
+            assert {share.node for share in self.job.shares} == (held & kept or held)
+
+    @rule()
+    def restore(self):
+        job = self.job
+        # An attempt that was not dispatched is given back, since a node may have run it after the backup.
+        gives_back = job.state is State.STARTING and not job.batch_host and job.outcome not in FINAL
+        if self.apply(transitions.restore, self.now, attempts=-gives_back):
+            after_a_fault = transitions.fault(self.job, State.FAILED, WHY, self.now)
+            assert after_a_fault.outcome is not State.QUEUED, "a restored job would run again unasked"
 
     @rule()
     def begin(self):
-        self.apply(transitions.begin, self.now)
+        if self.apply(transitions.begin, self.now):
+            assert not self.job.request.avoided_nodes
 
     @rule()
     def suspend(self):
@@ -94,8 +143,11 @@ class OneJob(RuleBasedStateMachine):
     @invariant()
     def the_record_is_sound(self):
         job = self.job
-        assert not (job.state in WAITING and (job.shares or job.outcome or job.started_at))
+        assert not (job.state in WAITING and (job.shares or job.outcome or job.started_at or job.batch_host))
         assert job.state not in ACTIVE or job.shares
+        assert job.state in WAITING or (job.original_shares or job.shares) == SHARES
+        assert job.state is State.CLEANUP or not job.original_shares
+        assert 0 <= job.false_starts <= job.attempt
         assert (job.ended_at is not None) == (job.state in FINAL or job.state is State.CLEANUP)
         assert (job.suspended_at is not None) == (job.state is State.SUSPENDED)
         assert bool(job.hold) == (job.state is State.HELD)
@@ -109,4 +161,4 @@ class OneJob(RuleBasedStateMachine):
 
 
 TestOneJob = OneJob.TestCase
-TestOneJob.settings = settings(max_examples=100, stateful_step_count=30)
+TestOneJob.settings = settings(max_examples=100, stateful_step_count=50)
