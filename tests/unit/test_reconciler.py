@@ -101,6 +101,15 @@ def test_a_job_cancelled_before_its_hosts_are_ready_never_gets_its_program(clust
     assert not cluster["n0"].sent_with("program")
 
 
+def test_a_lease_granted_while_a_hello_is_on_its_way_is_forgotten_when_its_job_is_cancelled(cluster):
+    cluster.links.greet_all()
+    job_id = cluster.place(cluster.submit(), "n0")
+    cluster.core.wiki.run()
+    cluster.cancel(job_id)
+    cluster.settle()
+    assert (cluster.job(job_id).state, list(cluster["n0"].leases)) == (State.CANCELLED, [])
+
+
 def start_three_together(cluster):
     ids = [cluster.place(cluster.submit(), "n0") for _ in range(3)]
     cluster.settle()

@@ -337,14 +337,11 @@ def test_a_takeover_that_the_disk_refuses_is_tried_again(cluster):
     assert cluster.job(job_id).state is State.RUNNING
 
 
-HOSTS = st.sampled_from([MASTER_HOST, "n0", "n1"])
 PLACES = [("n0",), ("n0", "n1"), ("n1", "n0"), ("n1",)]
-STEPS = st.one_of(
-    st.tuples(st.sampled_from(["take", "answer", "exchange", "exchange", "exchange"]), HOSTS),
-    st.tuples(st.sampled_from(["disconnect", "reboot", "exit", "silence"]), HOSTS),
-    st.tuples(st.just("advance"), st.sampled_from([0.3, 20, UNTIL_LOST])),
-    st.tuples(st.sampled_from(["restart", "greet", "schedule", "cancel"]), st.none()),
-)
+# Waiting lets every handshake finish, so it is rare beside the steps that stop in the middle of one.
+KINDS = ["round trip"] * 6 + ["take", "answer", "exit", "schedule", "restart"] * 2
+KINDS += ["disconnect", "reboot", "silence", "greet", "cancel", "wait", "wait long"]
+STEPS = st.tuples(st.sampled_from(KINDS), st.sampled_from([MASTER_HOST, "n0", "n1"]))
 
 
 def schedule(cluster):
@@ -358,9 +355,10 @@ def take_step(cluster, step, subject):
             cluster[subject].take_one()
         case "answer":
             cluster[subject].answer_one()
-        case "exchange":
-            while cluster[subject].take_one() or cluster[subject].answer_one():
-                pass
+        case "round trip":
+            for host in cluster.hosts.values():
+                while host.take_one() or host.answer_one():
+                    pass
         case "disconnect":
             cluster[subject].disconnect()
         case "reboot":
@@ -370,8 +368,10 @@ def take_step(cluster, step, subject):
                 cluster[subject].exit(lease_id)
         case "silence":
             cluster.silence(subject, is_silent=not cluster[subject].is_silent)
-        case "advance":
-            cluster.advance(subject)
+        case "wait":
+            cluster.advance(1)
+        case "wait long":
+            cluster.advance(UNTIL_LOST)
         case "restart":
             cluster.stop_master()
             cluster.start_master()
@@ -385,8 +385,8 @@ def take_step(cluster, step, subject):
     cluster.core.wiki.run()
 
 
-@settings(max_examples=100)
-@given(st.lists(STEPS, min_size=10, max_size=40))
+@settings(max_examples=80)
+@given(st.lists(STEPS, min_size=25, max_size=60))
 def test_no_order_of_reports_breaks_and_restarts_runs_a_job_twice_or_leaves_one_unfinished(steps):
     with tempfile.TemporaryDirectory() as directory, closing(Cluster(pathlib.Path(directory))) as cluster:
         ids = [cluster.submit(on_node=on_node, rerun=rerun) for on_node in (True, False) for rerun in (True, False)]
