@@ -128,8 +128,8 @@ class ScriptedTasks:
     def of(self, job_id):
         return [task for task, whose in self.begun if whose == job_id]
 
-    def job_directory(self, lease_id):
-        return f"/jobs/{lease_id}"
+    def stand_in_lease(self, entry, node, scratch_setting):
+        return Lease(entry.id, "", "", -1, -1, node, {})
 
     async def make(self, grant):
         await self._do("make", grant.lease.job_id)

@@ -104,7 +104,7 @@ def test_a_failed_epilogue_asks_for_a_drain_and_leaves_the_result(node):
     ("task", "error", "code", "words"),
     [
         ("make", RaccoonError("n0 has no user ann"), Code.START_REFUSED, "no user ann"),
-        ("make", PermissionError(errno.EACCES, "Permission denied", "/scratch"), Code.START_REFUSED, "/scratch"),
+        ("make", PermissionError(errno.EACCES, "Permission denied", "/scratch"), Code.NODE_ERROR, "/scratch"),
         ("make", KeyError("bug"), Code.INTERNAL_ERROR, "KeyError"),
         ("prologue", KeyError("bug"), Code.INTERNAL_ERROR, "KeyError"),
         ("launch", KeyError("bug"), Code.INTERNAL_ERROR, "KeyError"),

@@ -146,13 +146,26 @@ def test_what_a_closed_login_left_behind_is_the_jobs_once_the_login_is(lease, ou
     as_shepherd(lease, check)
 
 
-def test_a_helper_is_neither_listed_nor_signalled(lease):
+def test_a_helper_is_neither_listed_nor_signalled(lease, outsider):
+    helper = outsider(**{TAG_VARIABLE: lease.tag})
+
     def check(container):
-        helper, member = subprocess.Popen(SLEEP), subprocess.Popen(SLEEP)
-        container.leave_out(processes.inspect(helper.pid))
-        assert pids(container) == {member.pid}
+        container.recover([])
+        container.leave_out(helper)
+        assert pids(container) == set()
+        container.kill()
+
+    as_shepherd(lease, check)
+    assert processes.find(helper.key).state in "RSD"
+
+
+def test_a_process_below_the_shepherd_cannot_be_passed_off_as_a_helper(lease):
+    def check(container):
+        member = subprocess.Popen(SLEEP)
+        container.leave_out(processes.inspect(member.pid))
+        container.attach(processes.inspect(member.pid))
         container.signal(signal.SIGTERM)
-        assert (member.wait(), helper.poll()) == (-signal.SIGTERM, None)
+        assert member.wait(20) == -signal.SIGTERM
 
     as_shepherd(lease, check)
 

@@ -17,6 +17,7 @@ from raccoon.protocol.leases import Ending, Phase
 from tests.scripted_cluster import CANCELLED, NODES, WALL_SECONDS, Cluster
 
 REFUSED = Reason(Code.START_REFUSED, "it has no user ann")
+BROKEN = Reason(Code.NODE_ERROR, "it cannot make /var/lib/raccoon/jobs")
 NO_DIRECTORY = Reason(Code.START_FAILED, "/work/secret does not exist")
 UNKILLABLE = "process 77 (dd, state D) did not end"
 
@@ -391,26 +392,31 @@ def test_a_program_that_three_nodes_cannot_start_fails_and_drains_none(cluster):
     assert {cluster.node(node).state for node in NODES} == {NodeState.UP}
 
 
-def test_a_node_that_refuses_three_jobs_in_a_row_is_drained(cluster):
-    cluster["n0"].refusal = REFUSED
-    cluster.run("n0")
-    list(states_after_trying(cluster, cluster.submit(), ["n0"] * 3))
-    assert cluster.node("n0").state is NodeState.UP
-    cluster.run("n0")
-    assert cluster.node("n0").state is NodeState.DRAINED
-    assert REFUSED.text in cluster.node("n0").reason
-
-
-def test_a_job_that_begins_clears_a_nodes_count_of_refusals(cluster):
-    for refusal in (REFUSED, REFUSED, NO_REASON, REFUSED, REFUSED):
+def test_a_node_whose_own_error_fails_three_starts_in_a_row_is_drained(cluster):
+    for refusal in (BROKEN, BROKEN, NO_REASON, BROKEN, BROKEN):
         cluster["n0"].refusal = refusal
         cluster.run("n0")
     assert cluster.node("n0").state is NodeState.UP
+    cluster.run("n0")
+    assert cluster.node("n0").state is NodeState.DRAINED
+    assert BROKEN.text in cluster.node("n0").reason
 
 
-def test_a_node_that_cannot_start_what_the_next_one_can_is_drained_without_quoting_the_job(cluster):
-    cluster["n0"].start_failure = NO_DIRECTORY
+def start_three_on_the_second_try(cluster, first):
     for _ in range(MAX_FAILED_STARTS):
-        assert list(states_after_trying(cluster, cluster.submit(), ["n0", "n1"])) == [State.QUEUED, State.RUNNING]
+        assert list(states_after_trying(cluster, cluster.submit(), [first, "n4"])) == [State.QUEUED, State.RUNNING]
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("refusal", REFUSED), ("start_failure", NO_DIRECTORY)])
+def test_a_node_that_cannot_start_what_the_next_one_can_is_drained_without_quoting_paths(cluster, fault, reason):
+    setattr(cluster["n0"], fault, reason)
+    start_three_on_the_second_try(cluster, "n0")
     assert cluster.node("n0").state is NodeState.DRAINED
     assert "secret" not in cluster.node("n0").reason
+
+
+def test_one_users_jobs_drain_at_most_one_node(cluster):
+    for node in ("n0", "n1"):
+        cluster[node].start_failure = NO_DIRECTORY
+        start_three_on_the_second_try(cluster, node)
+    assert (cluster.node("n0").state, cluster.node("n1").state) == (NodeState.DRAINED, NodeState.UP)
