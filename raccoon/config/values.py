@@ -107,7 +107,8 @@ def _expand_names(value: object, info: ValidationInfo) -> object:
 
 Address = Annotated[HostPort, from_text(parse_address)]
 FullPath = Annotated[str, from_text(_parse_path)]
-Seconds = Annotated[float, from_text(parse_seconds)]
+# Not a plain validator, which would leave out the bounds that a setting adds.
+Seconds = Annotated[float, BeforeValidator(from_text(parse_seconds).func)]
 Size = Annotated[int, from_text(parse_size)]
 Variables = Annotated[dict[str, str], AfterValidator(_check_variables)]
 Word = Annotated[str, StringConstraints(pattern=WORD_PATTERN)]

@@ -26,7 +26,7 @@ _MOST_REQUEST_BYTES = 4096
 _MOST_WAITING = 32
 
 
-class Host(Protocol):
+class StepOwner(Protocol):
     """What the socket needs of its shepherd."""
 
     def admit_step(self, step: Process) -> tuple[int, ...] | None:
@@ -41,9 +41,9 @@ class Host(Protocol):
 
 class StepServer:
     def __init__(
-        self, path: str, lease: Lease, container: Container, selector: selectors.BaseSelector, host: Host
+        self, path: str, lease: Lease, container: Container, selector: selectors.BaseSelector, owner: StepOwner
     ) -> None:
-        self._lease, self._container, self._selector, self._host = lease, container, selector, host
+        self._lease, self._container, self._selector, self._owner = lease, container, selector, owner
         self._sessions: dict[Key, Key | None] = {}  # for each step, the process that keeps its SSH session open
         self._prune_at = 16  # sessions
         self._connections: set[Key] = set()  # the sshd processes that carry the job's own steps
@@ -81,7 +81,7 @@ class StepServer:
             request, caller = json.loads(connection.recv(_MOST_REQUEST_BYTES)), processes.inspect(peer.pid)
             # The pid is that of whoever connected, and may be another user's by now.
             if caller is not None and peer.uid == self._lease.uid == processes.uid_of(caller.pid):
-                if request["op"] == "terminal" and self._terminal is None and self._host.wants_terminal():
+                if request["op"] == "terminal" and self._terminal is None and self._owner.wants_terminal():
                     self._hand_over_terminal(connection, caller)
                     return
                 connection.sendall(node_socket.encode(self._answer(request, caller)))
@@ -105,7 +105,7 @@ class StepServer:
             self._prune_at = min(2 * len(self._sessions) + 16, MAX_STEPS)
         if len(self._sessions) >= MAX_STEPS:
             raise RaccoonError(f"the job is at the limit of {MAX_STEPS:,} commands at once")
-        if (cores := self._host.admit_step(step)) is None:
+        if (cores := self._owner.admit_step(step)) is None:
             return {"wait": True}
         self.attach(step, in_job)
         # A login gets sshd's limit on locked memory, which is too low for MPI.
@@ -150,10 +150,10 @@ class StepServer:
         except OSError:
             is_present = False
         if not is_present:
-            self._host.on_hang_up()
+            self._owner.on_hang_up()
             self.release_terminal()
         elif self._slave is not None:
-            self._host.on_terminal(self._slave)
+            self._owner.on_terminal(self._slave)
             os.close(self._slave)
             self._slave = None
 

@@ -22,7 +22,7 @@ from raccoon.model.program import Program
 from raccoon.model.reason import NO_REASON, OWN_ENDINGS, Code, Reason
 from raccoon.model.states import State
 from raccoon.model.units import format_duration
-from raccoon.node.launcher import Launcher, ShepherdConnection
+from raccoon.node.launcher import LauncherClient, ShepherdConnection
 from raccoon.protocol.leases import Ending, Grant, Lease, Orders, Phase, Report, Result
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.01, 2.0
@@ -39,11 +39,11 @@ class OwnerClaim(NamedTuple):
     reason: str = ""
 
 
-class Host(Protocol):
+class NodeServices(Protocol):
     """What an attempt needs of its node daemon."""
 
     clock: Any
-    launcher: Launcher
+    launcher: LauncherClient
 
     def make_directories(self, grant: Grant) -> Awaitable[Lease]:
         """Check the user, and write the job's files. Raises RaccoonError or OSError if the job cannot run here."""
@@ -67,7 +67,7 @@ class Host(Protocol):
 
 
 class Attempt:
-    def __init__(self, host: Host, entry: Entry, record: LeaseRecord) -> None:
+    def __init__(self, host: NodeServices, entry: Entry, record: LeaseRecord) -> None:
         self._host, self.entry, self.record = host, entry, record
         self.is_abandoned = False  # the master has no more use for it
         self.is_empty = False  # its processes are gone

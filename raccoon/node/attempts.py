@@ -16,7 +16,7 @@ from raccoon.model.states import State
 from raccoon.node.attempt import Attempt, OwnerClaim
 from raccoon.node.directories import JobDirectories
 from raccoon.node.hooks import HookRunner
-from raccoon.node.launcher import Launcher
+from raccoon.node.launcher import LauncherClient
 from raccoon.protocol.leases import Ending, Grant, Lease, Orders, Phase, Report
 from raccoon.system import processes
 
@@ -26,7 +26,13 @@ log = logging.getLogger(__name__)
 
 class Attempts:
     def __init__(
-        self, clock: Any, spool: Spool, node: str, launcher: Launcher, directories: JobDirectories, hooks: HookRunner
+        self,
+        clock: Any,
+        spool: Spool,
+        node: str,
+        launcher: LauncherClient,
+        directories: JobDirectories,
+        hooks: HookRunner,
     ) -> None:
         """`node` is this host's name, or empty for the master's."""
         self.clock, self.launcher = clock, launcher

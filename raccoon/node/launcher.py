@@ -49,7 +49,7 @@ class ShepherdConnection(LineOnlyReceiver):
         self._on_closed()
 
 
-class Launcher:
+class LauncherClient:
     def __init__(self, reactor: Any) -> None:
         self._reactor = reactor
         self._process: subprocess.Popen[bytes] | None = None

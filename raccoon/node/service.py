@@ -26,7 +26,7 @@ from raccoon.node.attempts import Attempts
 from raccoon.node.control import Connection, ControlServer
 from raccoon.node.directories import JobDirectories
 from raccoon.node.hooks import HookRunner
-from raccoon.node.launcher import Launcher
+from raccoon.node.launcher import LauncherClient
 from raccoon.node.owner import OwnerWatch
 from raccoon.node.threads import Threads
 from raccoon.protocol import leases, node_socket
@@ -54,7 +54,7 @@ class NodeService:
         self._threads, self._hooks = Threads(reactor), HookRunner(reactor, home)
         directories = JobDirectories(home, self._threads, self._hooks)
         self._node = "" if local else node_socket.host_name()
-        self._attempts = Attempts(reactor, self._spool, self._node, Launcher(reactor), directories, self._hooks)
+        self._attempts = Attempts(reactor, self._spool, self._node, LauncherClient(reactor), directories, self._hooks)
         self._attempts.on_report = self._send_report
         self._access = AccessCheck(self._attempts, self._threads, self._save_state)
         self._owner = OwnerWatch()

@@ -178,3 +178,10 @@ def test_a_mangled_file_loads_or_is_refused_by_line(load, edits):
         assert isinstance(load(text), Settings)
         return
     assert all(fault.startswith("line ") for fault in faults(load, text))
+
+
+@pytest.mark.parametrize("text", ["kill_timeout: 0", "node_timeout: 0s", "hooks: {timeout: 0}", "thread_timeout: 0"])
+def test_a_time_that_has_to_be_above_zero_is_refused_at_zero(tmp_path, text):
+    (path := tmp_path / "raccoon.yaml").write_text(text)
+    with pytest.raises(RaccoonError, match=r"line 1: .*timeout: expected greater than 0"):
+        read_settings(path)

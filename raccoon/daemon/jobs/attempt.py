@@ -17,7 +17,7 @@ def lease_id(job: Job) -> str:
     return f"{job.id}.{job.attempt}"
 
 
-class Host:
+class HostLease:
     """The attempt's lease with one node daemon."""
 
     def __init__(self, link: Link, may_have_lease: bool) -> None:
@@ -63,12 +63,12 @@ class FailedStart(NamedTuple):
     real_node: str = ""  # empty for the master's host
 
     @classmethod
-    def on(cls, host: Host, reason: Reason) -> "FailedStart":
+    def on(cls, host: HostLease, reason: Reason) -> "FailedStart":
         return cls(reason, host.nodes, "" if host.link.is_local else host.link.name)
 
 
-class Attempt:
-    def __init__(self, job: Job, batch: Host, hosts: Sequence[Host], start_by: float) -> None:
+class AttemptState:
+    def __init__(self, job: Job, batch: HostLease, hosts: Sequence[HostLease], start_by: float) -> None:
         self.lease_id, self.submitted_at = lease_id(job), job.submitted_at
         self.batch, self.hosts = batch, hosts
         self.start_by = start_by  # on the monotonic clock
@@ -78,8 +78,8 @@ class Attempt:
         self.failed_start: FailedStart | None = None
 
     @property
-    def others(self) -> list[Host]:
+    def others(self) -> list[HostLease]:
         return [host for host in self.hosts if host is not self.batch]
 
-    def host_at(self, link: Link) -> Host | None:
+    def host_at(self, link: Link) -> HostLease | None:
         return next((host for host in self.hosts if host.link is link), None)

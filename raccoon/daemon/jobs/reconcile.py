@@ -14,13 +14,12 @@ from typing import Any
 from raccoon.daemon import clock
 from raccoon.daemon.core import Core
 from raccoon.daemon.jobs import deadlines, takeover
-from raccoon.daemon.jobs.attempt import Attempt, Host, lease_id
+from raccoon.daemon.jobs.attempt import AttemptState, HostLease, lease_id
 from raccoon.daemon.jobs.failed_starts import FailedStarts
-from raccoon.daemon.jobs.outcomes import Outcomes, Update
+from raccoon.daemon.jobs.outcomes import JobUpdate, Outcomes
 from raccoon.daemon.jobs.specification import Specifications
 from raccoon.daemon.jobs.takeover import Finding
-from raccoon.daemon.ledger import Change
-from raccoon.daemon.ledger import Update as Committed
+from raccoon.daemon.ledger import Change, Update
 from raccoon.daemon.methods import Caller
 from raccoon.daemon.nodes.link import Link
 from raccoon.daemon.nodes.links import Links
@@ -46,7 +45,7 @@ class Reconciler:
         self._specifications = Specifications(core)
         self._failed_starts = FailedStarts(core)
         self._outcomes = Outcomes(self._failed_starts, core.inventory.has_claim)
-        self._attempts: dict[str, Attempt] = {}  # by job
+        self._attempts: dict[str, AttemptState] = {}  # by job
         self._due: dict[str, None] = {}
         self._deadlines: dict[str, float] = {}  # by job, on the monotonic clock
         self._is_ticking = False
@@ -76,26 +75,26 @@ class Reconciler:
     def unclean_nodes(self, job: Job) -> list[str]:
         return [node for host in self._attempt_of(job).hosts if not host.is_clean for node in host.nodes]
 
-    def _attempt_of(self, job: Job, may_have_leases: bool = False) -> Attempt:
+    def _attempt_of(self, job: Job, may_have_leases: bool = False) -> AttemptState:
         if job.id in self._attempts:
             return self._attempts[job.id]
-        hosts: dict[Link, Host] = {}
+        hosts: dict[Link, HostLease] = {}
         for share in job.original_shares or job.shares:
             if link := self._links.to_node(share.node):
-                hosts.setdefault(link, Host(link, may_have_leases or bool(job.batch_host))).shares.append(share)
+                hosts.setdefault(link, HostLease(link, may_have_leases or bool(job.batch_host))).shares.append(share)
         if job.batch_host:
             first = self._links.to_host(job.batch_host)
         else:
             on_node = self._core.settings.runs_on_node(job.request)
             first = (on_node and self._links.to_node(job.shares[0].node)) or self._links.to_host(MASTER_HOST)
-        batch = hosts.setdefault(first, Host(first, may_have_leases or bool(job.batch_host)))
+        batch = hosts.setdefault(first, HostLease(first, may_have_leases or bool(job.batch_host)))
         start_by = self._core.wiki.now() + deadlines.start_seconds(self._core)
-        attempt = self._attempts[job.id] = Attempt(job, batch, list(hosts.values()), start_by)
+        attempt = self._attempts[job.id] = AttemptState(job, batch, list(hosts.values()), start_by)
         for link in hosts:
             link.leases[attempt.lease_id] = job.id
         return attempt
 
-    def _on_commit(self, updates: Sequence[Committed]) -> None:
+    def _on_commit(self, updates: Sequence[Update]) -> None:
         for before, job, _ in updates:
             if before is None:
                 continue
@@ -113,14 +112,14 @@ class Reconciler:
             elif attempt is not None:
                 self._drop(job, attempt)
 
-    def _drop(self, job: Job, attempt: Attempt) -> None:
+    def _drop(self, job: Job, attempt: AttemptState) -> None:
         """Let the hosts forget an attempt whose end is committed."""
         del self._attempts[job.id]
         self._deadlines.pop(job.id, None)
         for host in attempt.hosts:
             del host.link.leases[attempt.lease_id]
             if (host.may_have_lease or host.was_granted) and attempt.lease_id not in host.link.leftovers:
-                self._links.forget(host.link, attempt.lease_id, host.nodes, host.report, _given_up(job))
+                self._links.forget(host.link, attempt.lease_id, host.nodes, host.report, _ending_for_leftover(job))
 
     def _soon(self, job_id: str) -> None:
         if not self._due:
@@ -143,7 +142,7 @@ class Reconciler:
 
     def _reconcile_due(self) -> None:
         due, self._due = self._due, {}
-        changes: dict[str, list[Update]] = {}
+        changes: dict[str, list[JobUpdate]] = {}
         for job in filter(None, map(self._ledger.active.get, due)):
             self._deadlines.pop(job.id, None)
             try:
@@ -156,7 +155,7 @@ class Reconciler:
         # The changes to many jobs share one commit, which is most of the cost of a short job.
         self._commit(changes)
 
-    def _commit(self, changes: dict[str, list[Update]]) -> None:
+    def _commit(self, changes: dict[str, list[JobUpdate]]) -> None:
         if not changes:
             return
         try:
@@ -188,7 +187,7 @@ class Reconciler:
             self._core.stuck.note(f"job {job.id}", f"job {job.id} cannot be ended: {second_error}")
             self._wake_at(job, self._core.wiki.now() + self._core.settings.kill_timeout)
 
-    def _updates_for(self, job: Job) -> list[Update]:
+    def _updates_for(self, job: Job) -> list[JobUpdate]:
         attempt, now = self._attempt_of(job), time.time()
         if not job.batch_host and job.state is State.STARTING:
             attempt.is_overdue = self._is_past(job, attempt.start_by)
@@ -209,7 +208,7 @@ class Reconciler:
             return False
         return True
 
-    def _assess(self, job: Job, attempt: Attempt, host: Host) -> None:
+    def _assess(self, job: Job, attempt: AttemptState, host: HostLease) -> None:
         """Work out whether the job should go on waiting for this host, and drain its nodes if they are at fault."""
         link, report, inventory = host.link, host.report, self._core.inventory
         host.given_up, host.may_still_run = NO_REASON, False
@@ -227,7 +226,7 @@ class Reconciler:
             # A process that has been sent KILL runs no more of the job.
             host.may_still_run = not (report and report.result) and not self._has_expired(job, host, host.stop_sent_at)
 
-    def _overdue_cleanup(self, job: Job, host: Host) -> str:
+    def _overdue_cleanup(self, job: Job, host: HostLease) -> str:
         if host.stop_sent_at is None or host.is_clean:
             return ""
         seconds = deadlines.cleanup_seconds(self._core, len(host.nodes))
@@ -237,7 +236,7 @@ class Reconciler:
             else ""
         )
 
-    def _assess_unreachable(self, job: Job, host: Host) -> None:
+    def _assess_unreachable(self, job: Job, host: HostLease) -> None:
         link = host.link
         if not job.batch_host:
             # Nothing of the job can be running there, so there is nothing to wait for.
@@ -254,7 +253,7 @@ class Reconciler:
                 host.given_up = Reason(Code.NODE_DOWN, f"{whose}{link.name} went down: {link.trouble}")
                 host.may_still_run = not has_expired
 
-    def _has_expired(self, job: Job, host: Host, since: float | None) -> bool:
+    def _has_expired(self, job: Job, host: HostLease, since: float | None) -> bool:
         """Say whether the host is sure to have ended the job by itself, having had no orders since that moment."""
         ago = self._core.wiki.now() - (since := since or host.link.heard_at)
         # Where the host was never heard from, nothing says how long it kept the job suspended.
@@ -337,7 +336,7 @@ class Reconciler:
             log.warning("job %s: taken over from %s, which has it unknown to the database", job.id, link.name)
         assert job is not None
         if finding is Finding.GIVEN_UP or self._attempt_of(job).host_at(link) is None:
-            self._links.forget(link, holding.id, holding.nodes, report, _given_up(job))
+            self._links.forget(link, holding.id, holding.nodes, report, _ending_for_leftover(job))
         elif job.reason.code is Code.RESTORED and self._attempt_of(job).batch.link is link:
             with self._ledger.change() as change:
                 takeover.confirm(change, job, holding.orders, report)
@@ -356,7 +355,7 @@ class Reconciler:
         if job_id is not None and (host := self._attempts[job_id].host_at(link)):
             self._take_report(job_id, host, report, False)
 
-    def _take_report(self, job_id: str, host: Host, report: Report | None, is_fresh: bool) -> None:
+    def _take_report(self, job_id: str, host: HostLease, report: Report | None, is_fresh: bool) -> None:
         if report is not None and report.phase is Phase.CLEAN:
             self._links.clear_stuck(host.link, report.id)
         host.report, host.reported_at, host.report_is_fresh = report, time.time(), is_fresh
@@ -379,7 +378,7 @@ def _no_record(lease: str, link: Link) -> Report:
     return Report(lease, Phase.CLEAN, ending=ending, result=Result(ending, time.time()))
 
 
-def _given_up(job: Job) -> Ending:
+def _ending_for_leftover(job: Job) -> Ending:
     reason = job.reason if job.state in FINAL and job.reason else Reason(Code.NODE_DOWN, "the master had given it up")
     return Ending(State.FAILED, reason, ordered=True)
 

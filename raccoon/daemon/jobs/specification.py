@@ -8,7 +8,7 @@ from typing import Any
 
 from raccoon.daemon.core import Core
 from raccoon.daemon.jobs import deadlines, files, takeover
-from raccoon.daemon.jobs.attempt import Attempt, Host
+from raccoon.daemon.jobs.attempt import AttemptState, HostLease
 from raccoon.daemon.jobs.environment import build_environment
 from raccoon.model.allocation import Place
 from raccoon.model.job import MASTER_HOST, Job
@@ -30,13 +30,13 @@ class Specifications:
         self._files_for = functools.lru_cache(maxsize=2)(functools.partial(files.job_files, core))
         self._record_of = functools.lru_cache(maxsize=1)(takeover.encode_job)
 
-    def paths(self, attempt: Attempt) -> files.JobPaths:
+    def paths(self, attempt: AttemptState) -> files.JobPaths:
         # With the secret in it, nobody can guess the scratch directory's name and make it first.
         tag = hashlib.sha256(f"{self._secret} {attempt.lease_id} {attempt.submitted_at}".encode()).hexdigest()[:24]
         directory = node_socket.job_directory(str(self._core.instance.home), attempt.lease_id)
         return files.JobPaths(tag, directory)
 
-    def orders(self, job: Job, attempt: Attempt, host: Host) -> Orders:
+    def orders(self, job: Job, attempt: AttemptState, host: HostLease) -> Orders:
         settings = self._core.settings
         stop = attempt.unsaved_stop or (job.outcome and Ending(job.outcome, job.reason, ordered=True))
         # The other hosts go on until the program has ended, since it passes TERM on to its steps and may start more.
@@ -52,7 +52,7 @@ class Specifications:
             stop=stop if stop and is_told else None,
         )
 
-    def grant(self, job: Job, attempt: Attempt, host: Host) -> Grant:
+    def grant(self, job: Job, attempt: AttemptState, host: HostLease) -> Grant:
         core, paths, is_batch = self._core, self.paths(attempt), host is attempt.batch
         # What a program runs on the master is held to the memory of the whole job.
         is_hosted = is_batch and not self._runs_on_node(job, attempt)
@@ -82,12 +82,12 @@ class Specifications:
         batch_host = MASTER_HOST if attempt.batch.link.is_local else attempt.batch.link.name
         return Grant(lease, shared_files | own_files, self._record_of(job, batch_host))
 
-    def _runs_on_node(self, job: Job, attempt: Attempt) -> bool:
+    def _runs_on_node(self, job: Job, attempt: AttemptState) -> bool:
         if not attempt.batch.link.is_local:
             return True
         return job.shares[0] in attempt.batch.shares and self._core.settings.runs_on_node(job.request)
 
-    def terminal(self, job: Job, attempt: Attempt) -> dict[str, Any]:
+    def terminal(self, job: Job, attempt: AttemptState) -> dict[str, Any]:
         """Give the way to a job's batch host, which is listed unless it is the master's, and to its shepherd there."""
         core, is_local = self._core, attempt.batch.link.is_local
         places = [] if is_local else [Place(job.batch_host, core.inventory.nodes[job.batch_host].number, "ssh")]
@@ -96,7 +96,7 @@ class Specifications:
             allocation = allocation._replace(python=sys.executable)
         return {"allocation": allocation._asdict(), "lease": attempt.lease_id}
 
-    def program(self, job: Job, attempt: Attempt) -> Program | None:
+    def program(self, job: Job, attempt: AttemptState) -> Program | None:
         """Build what the batch host is to run. None for a job that was taken over, whose node has it already."""
         request, paths, on_node = job.request, self.paths(attempt), self._runs_on_node(job, attempt)
         payload = submissions.payload(self._core.ledger.db, job.number)
