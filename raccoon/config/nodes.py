@@ -116,7 +116,7 @@ class NodeKeys(Section):
     on_node: bool = False
     """Run every job's program on its first node, as `--on-node` does. A queue's own `on_node` wins."""
     scratch: FullPath = "/tmp"
-    """Where each job's own directory, `RACCOON_SCRATCH`, is made. It must exist on the nodes and the master."""
+    """Where each job's own directory, `RACCOON_SCRATCH`, is made. It must exist on every node."""
     hooks: Hooks = Hooks()
     """Programs that run on the nodes."""
     wrapper: str | None = None

@@ -96,7 +96,7 @@ class ProgramProcess:
         stage, action = self._last_message()
         if stage is not Stage.PREPARING or time.monotonic() - self.forked_at < limit_seconds:
             return NO_REASON
-        return Reason(Code.START_FAILED, f"cannot {action}: no answer in {format_duration(round(limit_seconds))}")
+        return Reason(Code.OPENING_FILES, f"cannot {action}: no answer in {format_duration(round(limit_seconds))}")
 
     @property
     def exit_code_and_signal(self) -> tuple[int | None, int | None]:

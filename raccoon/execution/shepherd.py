@@ -287,8 +287,8 @@ class Shepherd:
     def _ending_for_time(self) -> Ending:
         if self._process is not None:
             text = f"it reached its time limit of {format_duration(self._control.wall_seconds)}"
-            if self._is_reading_progress and self._process.waits_for:
-                text += f" before it began; it still {self._process.waits_for.text}"
+            if self._is_reading_progress:
+                text += " before it began, while it waited for its directory or its input or output file to open"
             return Ending(State.TIMEOUT, Reason(Code.TIME_LIMIT, text))
         if self._program is not None:
             text = f"nobody attached to its terminal within {ATTACH_SECONDS} s"

@@ -25,7 +25,7 @@ MAX_FAILED_STARTS = 3  # in a row on one node, before it is drained
 _NODES_TRIED = 3
 _NODE_FAULTS = (Code.NODE_ERROR, Code.START_TIMEOUT, Code.DISK_FULL)
 _REFUSALS = (Code.START_REFUSED, Code.DAMAGED_FILE, Code.INTERNAL_ERROR)
-_UNCLEAR_FAULTS = (*_REFUSALS, Code.START_FAILED)
+_UNCLEAR_FAULTS = (*_REFUSALS, Code.START_FAILED, Code.OPENING_FILES)
 
 
 class _Blame(NamedTuple):
@@ -57,7 +57,9 @@ class FailedStarts:
         if _counts_against_job(failed) and count >= MAX_REFUSALS:
             text = f"its start was refused {count} times, at last because {why.text}"
             return transitions.false_start(job, State.HELD, Reason(Code.START_REFUSED, text), now)
-        is_avoided = failed.real_node and why.code in (*_NODE_FAULTS, *_REFUSALS) and self._fits_without(job, failed)
+        is_avoided = (
+            failed.real_node and why.code in (*_NODE_FAULTS, *_UNCLEAR_FAULTS) and self._fits_without(job, failed)
+        )
         reason = Reason(why.code, f"its start was refused: {why.text}")
         return transitions.false_start(job, State.QUEUED, reason, now, failed.real_node if is_avoided else "")
 
@@ -70,6 +72,9 @@ class FailedStarts:
         return transitions.false_start(job, State.QUEUED, reason, now, failed.real_node)
 
     def _fits_without(self, job: Job, failed: FailedStart) -> bool:
+        # A fault that every node shares, such as a dead file server, must not leave the job with only the last of them.
+        if len(job.request.avoided_nodes) >= MAX_REFUSALS - 1:
+            return False
         request = job.request._replace(avoided_nodes=(*job.request.avoided_nodes, failed.real_node))
         return not any(any(check(job.owner, request)) for check in self._core.rules.request_checks)
 
@@ -109,7 +114,7 @@ class FailedStarts:
                 self._drained_by[blame.witness] = node
             del self._blames[node]
             # Anyone may read a node's reason, and a job's own may quote its paths.
-            cause = f"see `cmstat {blame.job_id}`" if why.code is Code.START_FAILED else why.text
+            cause = f"see `cmstat {blame.job_id}`" if why.code in (Code.START_FAILED, Code.OPENING_FILES) else why.text
             text = f"{len(blames)} starts in a row failed on it, the last being job {blame.job_id}: {cause}"
             self._core.wiki.post(self._core.inventory.drain, [node], text, replace=False)
 
