@@ -18,7 +18,7 @@ from raccoon import __version__, instance
 from raccoon.config.loading import read_settings
 from raccoon.daemon import backups, ledger
 from raccoon.daemon.core import Core
-from raccoon.daemon.jobs import reconcile
+from raccoon.daemon.jobs import reconcile, watch
 from raccoon.daemon.nodes.links import Links
 from raccoon.daemon.worker import STORAGE_RETRY_SECONDS, Timer
 from raccoon.model import transitions
@@ -267,7 +267,7 @@ class Cluster:
         self._instance.settings_file.write_text(SETTINGS)
         self.hosts = {name: ScriptedNode(self, name) for name in (MASTER_HOST, *NODES)}
         self._patches = pytest.MonkeyPatch()
-        for module in (reconcile, ledger):
+        for module in (reconcile, watch, ledger):
             self._patches.setattr(module, "time", SimpleNamespace(time=self.time))
         # The ledger would only log a listener's exception.
         self._patches.setattr(ledger.log, "exception", _raise_again)

@@ -16,7 +16,7 @@ from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import State
 from raccoon.node import attempt, attempts
 from raccoon.node.attempts import Attempts
-from raccoon.node.launcher import Launcher
+from raccoon.node.launcher import LauncherClient
 from raccoon.protocol.leases import Ending, Grant, Lease, Orders, Result
 
 ORDERS = Orders(wall_seconds=1000, slack_seconds=80, grace_seconds=10, kill_seconds=120)
@@ -91,7 +91,7 @@ class ScriptedShepherd:
             os.close(self._lock)
 
 
-class ScriptedLauncher(Launcher):
+class ScriptedLauncher(LauncherClient):
     """Only its pacing during a shortage is the real one's."""
 
     def __init__(self, node):

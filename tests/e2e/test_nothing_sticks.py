@@ -196,7 +196,7 @@ def test_a_wait_for_a_fifo_ends_with_a_cancel_or_the_time_limit(standing):
     assert ending(standing, expires) == ("timeout", "time_limit")
     assert not (standing.work / "ran").exists()
     is_well(standing)
-    assert str(fifo) in shown(standing, expires)["reason"]
+    assert "before it began, while it waited for its directory" in shown(standing, expires)["reason"]
 
 
 def test_a_forced_cancel_ends_the_job_at_once_and_drains_only_its_node(site):

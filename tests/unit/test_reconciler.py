@@ -83,6 +83,14 @@ def test_a_node_with_no_record_of_a_dispatched_job_loses_it_and_gets_no_second_g
     assert cluster["n0"].sent_with("grant") == cluster["n0"].sent_with("program") == ["1.1"]
 
 
+def test_a_job_that_was_seen_running_is_not_queued_again_when_its_node_says_it_never_began(cluster):
+    job_id = cluster.run("n0")
+    cluster["n0"].leases["1.1"].started_at = None
+    cluster["n0"].end("1.1", Ending(State.LOST, Reason(Code.NODE_RESTARTED, "n0 restarted")))
+    cluster.settle()
+    assert cluster.status(job_id) == (State.LOST, Code.DAMAGED_FILE)
+
+
 def test_a_node_that_reboots_before_the_dispatch_is_granted_the_lease_again(cluster):
     cluster["n1"].gets_ready = False
     job_id = cluster.run("n0", "n1")

@@ -114,7 +114,10 @@ class Outcomes:
                 outcome, reason = State.HELD, transitions.MAY_HAVE_RUN
             elif reason.code is Code.NODE_RESTARTED:
                 reason = job.reason
-        elif result.never_began and job.state is State.STARTING:
+        elif result.never_began and job.state is not State.STARTING:
+            outcome = State.LOST
+            reason = Reason(Code.DAMAGED_FILE, f"the record of its start on {attempt.batch.link.name} is gone")
+        elif result.never_began:
             cause = job.reason if job.outcome is not None else reason
             if cause.code in _NOT_THE_JOBS_DOING:
                 return self._refused(job, attempt, None if job.outcome else attempt.batch, cause, ended_at)

@@ -19,6 +19,7 @@ from raccoon.daemon.jobs.failed_starts import FailedStarts
 from raccoon.daemon.jobs.outcomes import JobUpdate, Outcomes
 from raccoon.daemon.jobs.specification import Specifications
 from raccoon.daemon.jobs.takeover import Finding
+from raccoon.daemon.jobs.watch import HostWatch
 from raccoon.daemon.ledger import Change, Update
 from raccoon.daemon.methods import Caller
 from raccoon.daemon.nodes.link import Link
@@ -28,13 +29,11 @@ from raccoon.execution.spool import Spool
 from raccoon.model import transitions
 from raccoon.model.errors import Fault, RaccoonError
 from raccoon.model.job import MASTER_HOST, Job
-from raccoon.model.reason import NO_REASON, Code, Reason
+from raccoon.model.reason import Code, Reason
 from raccoon.model.states import ACTIVE, FINAL, State
-from raccoon.model.units import format_duration
 from raccoon.protocol.leases import Ending, Hello, Holding, Phase, Report, Result
 from raccoon.protocol.records import to_json
 
-_TICK_SECONDS = 0.5
 _RETRY_SECONDS = 1.0
 log = logging.getLogger(__name__)
 
@@ -47,8 +46,7 @@ class Reconciler:
         self._outcomes = Outcomes(self._failed_starts, core.inventory.has_claim)
         self._attempts: dict[str, AttemptState] = {}  # by job
         self._due: dict[str, None] = {}
-        self._deadlines: dict[str, float] = {}  # by job, on the monotonic clock
-        self._is_ticking = False
+        self._watch = HostWatch(core, links, on_deadline=self._soon)
         links.listener = self
         for job in core.ledger.active.values():
             self._attempt_of(job, may_have_leases=True)
@@ -115,7 +113,7 @@ class Reconciler:
     def _drop(self, job: Job, attempt: AttemptState) -> None:
         """Let the hosts forget an attempt whose end is committed."""
         del self._attempts[job.id]
-        self._deadlines.pop(job.id, None)
+        self._watch.clear_timer(job)
         for host in attempt.hosts:
             del host.link.leases[attempt.lease_id]
             if (host.may_have_lease or host.was_granted) and attempt.lease_id not in host.link.leftovers:
@@ -126,25 +124,11 @@ class Reconciler:
             self._core.wiki.post(self._reconcile_due)
         self._due[job_id] = None
 
-    def _wake_at(self, job: Job, moment: float) -> None:
-        self._deadlines[job.id] = min(moment, self._deadlines.get(job.id, moment))
-        if not self._is_ticking:
-            self._is_ticking = True
-            self._core.wiki.later(_TICK_SECONDS, self._tick)
-
-    def _tick(self) -> None:
-        now = self._core.wiki.now()
-        for job_id in [job_id for job_id, moment in self._deadlines.items() if moment <= now]:
-            self._soon(job_id)
-        self._is_ticking = bool(self._deadlines)
-        if self._is_ticking:
-            self._core.wiki.later(_TICK_SECONDS, self._tick)
-
     def _reconcile_due(self) -> None:
         due, self._due = self._due, {}
         changes: dict[str, list[JobUpdate]] = {}
         for job in filter(None, map(self._ledger.active.get, due)):
-            self._deadlines.pop(job.id, None)
+            self._watch.clear_timer(job)
             try:
                 if updates := self._updates_for(job):
                     changes[job.id] = updates
@@ -173,7 +157,7 @@ class Reconciler:
     def _on_error(self, job: Job, error: Exception) -> None:
         try:
             if _is_storage_fault(error):
-                self._wake_at(job, self._core.wiki.now() + _RETRY_SECONDS)
+                self._watch.wake_at(job, self._core.wiki.now() + _RETRY_SECONDS)
                 self._send_orders(job)
                 return
             if isinstance(error, RaccoonError):
@@ -185,83 +169,16 @@ class Reconciler:
                 end_at_once(change, job, State.FAILED, reason)
         except Exception as second_error:
             self._core.stuck.note(f"job {job.id}", f"job {job.id} cannot be ended: {second_error}")
-            self._wake_at(job, self._core.wiki.now() + self._core.settings.kill_timeout)
+            self._watch.wake_at(job, self._core.wiki.now() + self._core.settings.kill_timeout)
 
     def _updates_for(self, job: Job) -> list[JobUpdate]:
         attempt, now = self._attempt_of(job), time.time()
-        if not job.batch_host and job.state is State.STARTING:
-            attempt.is_overdue = self._is_past(job, attempt.start_by)
-            if gone := next((share.node for share in job.shares if share.node not in self._core.inventory.nodes), None):
-                attempt.displaced = Reason(Code.NODE_DOWN, f"{gone} is no longer in the settings")
-        for host in attempt.hosts:
-            self._assess(job, attempt, host)
+        self._watch.assess(job, attempt)
         updates = []
         while job.state in ACTIVE and (update := self._outcomes.next_update(job, attempt, now)):
             updates.append(update)
             job = update.job
         return updates
-
-    def _is_past(self, job: Job, moment: float) -> bool:
-        """Check a deadline. If it has not passed, set a timer to reconcile the job when it does."""
-        if self._core.wiki.now() < moment:
-            self._wake_at(job, moment)
-            return False
-        return True
-
-    def _assess(self, job: Job, attempt: AttemptState, host: HostLease) -> None:
-        """Work out whether the job should go on waiting for this host, and drain its nodes if they are at fault."""
-        link, report, inventory = host.link, host.report, self._core.inventory
-        host.given_up, host.may_still_run = NO_REASON, False
-        if report is not None and report.drain and not host.has_drained:
-            node, why = report.drain
-            inventory.drain([node] if node in host.nodes else [], why, replace=False)
-            host.has_drained = True
-        if not link.is_up:
-            self._assess_unreachable(job, host)
-        elif not host.may_have_lease and link.is_blocked(attempt.lease_id, host.nodes):
-            host.given_up = Reason(Code.NODE_DOWN, f"{link.name} is still ending earlier jobs")
-        elif stuck := (report and report.stuck) or self._overdue_cleanup(job, host):
-            self._links.note_stuck(link, attempt.lease_id, host.nodes, stuck)
-            host.given_up = Reason(Code.INTERNAL_ERROR, f"it is stuck on {link.name}: {stuck}")
-            # A process that has been sent KILL runs no more of the job.
-            host.may_still_run = not (report and report.result) and not self._has_expired(job, host, host.stop_sent_at)
-
-    def _overdue_cleanup(self, job: Job, host: HostLease) -> str:
-        if host.stop_sent_at is None or host.is_clean:
-            return ""
-        seconds = deadlines.cleanup_seconds(self._core, len(host.nodes))
-        return (
-            f"it is not clean after {format_duration(seconds)}"
-            if self._is_past(job, host.stop_sent_at + seconds)
-            else ""
-        )
-
-    def _assess_unreachable(self, job: Job, host: HostLease) -> None:
-        link = host.link
-        if not job.batch_host:
-            # Nothing of the job can be running there, so there is nothing to wait for.
-            # The master's own host has no node that could be shown as down, so the job would only come straight back.
-            if job.state is State.CLEANUP or (link.trouble and not link.is_local):
-                host.given_up = Reason(Code.NODE_DOWN, f"{link.name} is down: {link.trouble}")
-        elif link.name in self._core.inventory.powered_off:
-            host.given_up = Reason(Code.NODE_DOWN, f"its node {link.name} was powered off")
-        elif link.is_silent:
-            host.stop_sent_at = None
-            has_expired = self._has_expired(job, host, link.heard_at)
-            if link.is_lost or has_expired:
-                whose = "" if link.is_local else "its node "
-                host.given_up = Reason(Code.NODE_DOWN, f"{whose}{link.name} went down: {link.trouble}")
-                host.may_still_run = not has_expired
-
-    def _has_expired(self, job: Job, host: HostLease, since: float | None) -> bool:
-        """Say whether the host is sure to have ended the job by itself, having had no orders since that moment."""
-        ago = self._core.wiki.now() - (since := since or host.link.heard_at)
-        # Where the host was never heard from, nothing says how long it kept the job suspended.
-        used_seconds = min(job.elapsed_seconds(time.time() - ago), time.time() - ago - (job.started_at or 0))
-        is_known = job.ended_at is not None or (host.report is not None and job.state is not State.STARTING)
-        used_seconds = max(0, used_seconds) if is_known else 0
-        wall_seconds = max(job.request.wall_seconds, host.report.wall_seconds if host.report else 0)
-        return self._is_past(job, since + deadlines.seconds_until_expiry(self._core, job, wall_seconds, used_seconds))
 
     def _send_orders(self, job: Job) -> None:
         attempt = self._attempt_of(job)
@@ -282,9 +199,8 @@ class Reconciler:
             if message or orders != host.sent:
                 host.sent, host.may_have_lease, host.was_granted = orders, True, True
                 host.link.send({"op": "lease", "id": attempt.lease_id, "orders": to_json(orders), **message})
-            if orders.stop is not None and host.stop_sent_at is None:
-                host.stop_sent_at = self._core.wiki.now()
-                self._wake_at(job, host.stop_sent_at + deadlines.cleanup_seconds(self._core, len(host.nodes)))
+            if orders.stop is not None:
+                self._watch.note_stop_sent(job, host)
             if needs_grant and host.report is not None:
                 self._soon(job.id)
 
