@@ -96,7 +96,7 @@ def array_rows(folder: Path) -> Iterator[Row]:
 def idle_rows(folder: Path) -> Iterator[Row]:
     with systems.raccoon(folder / "raccoon", "") as ours:
         time.sleep(3)
-        processes = [ours.daemon, *ours.daemon.children()]
+        processes = [ours.daemon, *ours.daemon.children(recursive=True)]
         for process in processes:
             process.cpu_percent()
         time.sleep(_IDLE_SECONDS)

@@ -48,7 +48,7 @@ def _sample(ours: Raccoon, minute: float) -> str:
     ours.client.wait([job["id"] for job in ours.client.jobs()])
     last = ours.client.wait(ours.submit("/bin/true"))[0]["id"]
     daemon = ours.daemon
-    helpers = {child.name(): child for child in daemon.children()}
+    helpers = {child.name(): child for child in daemon.children(recursive=True)}
     processes = daemon, helpers["rc-node"], helpers["rc-launcher"]
     cells = (
         f"{minute:.0f}",
