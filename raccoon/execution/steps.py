@@ -19,6 +19,7 @@ from raccoon.protocol import node_socket
 from raccoon.protocol.leases import Lease
 from raccoon.protocol.node_socket import Message
 from raccoon.system import processes, sockets
+from raccoon.system.limits import soft_limits
 from raccoon.system.processes import Key, Process
 
 MAX_STEPS = 10_000
@@ -108,10 +109,11 @@ class StepServer:
         if (cores := self._owner.admit_step(step)) is None:
             return {"wait": True}
         self.attach(step, in_job)
-        # A login gets sshd's limit on locked memory, which is too low for MPI.
+        # A login gets sshd's limit on locked memory, which is too low for MPI. Lifting the hard one takes
+        # CAP_SYS_RESOURCE; without that, the step still sets the soft one as far as it may.
         with contextlib.suppress(OSError):
             resource.prlimit(step.pid, resource.RLIMIT_MEMLOCK, resource.getrlimit(resource.RLIMIT_MEMLOCK))
-        return {"cores": cores, "scratch": self._lease.scratch}
+        return {"cores": cores, "scratch": self._lease.scratch, "limits": soft_limits(["memlock"])}
 
     def attach(self, step: Process, in_job: bool) -> None:
         self._container.attach(step)

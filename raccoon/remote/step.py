@@ -120,14 +120,15 @@ class Step:
                 raise RaccoonError("bpsh has gone")
 
     def _in_job(self, launch: Launch, job: Message) -> Launch:
-        """Give the program the variables of the job that it has joined."""
+        """Give the program the variables and limits of the job that it has joined."""
         variables = {TAG_VARIABLE: job["lease"]} if "lease" in job else {}
         if scratch := job.get("scratch"):
             variables[SCRATCH_VARIABLE] = scratch
         if scratch and self._local and launch.private_temporary_files:
             os.makedirs(own := f"{scratch}/{launch.node}", exist_ok=True)
             variables |= {"OMPI_MCA_orte_tmpdir_base": own, "OMPI_MCA_btl_vader_backing_directory": own}
-        return launch._replace(program=launch.program._replace(environment=launch.program.environment | variables))
+        environment, limits = launch.program.environment | variables, launch.program.limits | job.get("limits", {})
+        return launch._replace(program=launch.program._replace(environment=environment, limits=limits))
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -1,30 +1,31 @@
 """A process's resource limits, by the names under which a job carries them."""
 
 import resource
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 UNLIMITED = -1
 # XML-RPC carries large numbers as doubles, which are exact up to here. No higher limit can be reached in practice.
 LARGEST = 2**53
 
-# A job takes `memlock` from its node daemon, since RDMA needs more than a login has. `ofile` is `nofile` again.
-RESOURCES: dict[str, int] = {
+_NUMBERS: dict[str, int] = {
     name.removeprefix("RLIMIT_").lower(): getattr(resource, name)
     for name in dir(resource)
-    if name.startswith("RLIMIT_") and name not in ("RLIMIT_MEMLOCK", "RLIMIT_OFILE")
+    if name.startswith("RLIMIT_") and name != "RLIMIT_OFILE"  # `nofile` again
 }
+# What a job takes from its submitter. `memlock` is its node daemon's, since RDMA needs more than a login has.
+RESOURCES = tuple(name for name in _NUMBERS if name != "memlock")
 
 
-def soft_limits() -> dict[str, int]:
-    """This process's soft limits that a job inherits, as in {"stack": 8388608, "cpu": UNLIMITED}."""
-    found = {name: resource.getrlimit(number)[0] for name, number in RESOURCES.items()}
+def soft_limits(names: Iterable[str] = RESOURCES) -> dict[str, int]:
+    """Read this process's soft limits, as in {"stack": 8388608, "cpu": UNLIMITED}."""
+    found = {name: resource.getrlimit(_NUMBERS[name])[0] for name in names}
     return {name: value if 0 <= value <= LARGEST else UNLIMITED for name, value in found.items()}
 
 
 def set_soft_limits(limits: Mapping[str, int]) -> None:
     """Give this process these soft limits, as far as its hard limits allow."""
-    for name in limits.keys() & RESOURCES.keys():
-        wanted, hard = limits[name], resource.getrlimit(RESOURCES[name])[1]
+    for name in limits.keys() & _NUMBERS.keys():
+        wanted, hard = limits[name], resource.getrlimit(_NUMBERS[name])[1]
         is_allowed = hard == resource.RLIM_INFINITY or 0 <= wanted <= hard
         soft = hard if wanted == UNLIMITED or not is_allowed else wanted
-        resource.setrlimit(RESOURCES[name], (soft, hard))
+        resource.setrlimit(_NUMBERS[name], (soft, hard))
