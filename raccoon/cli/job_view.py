@@ -64,7 +64,7 @@ def print_detail(job: Record) -> None:
             ("User", f"{job['user']} (group {job['group']})"),
             ("Queue", job["queue"] + moved),
             ("Project", job["project"]),
-            ("Command", job["argv"] and shlex.join(job["argv"])),
+            ("Command", shlex.join(job["argv"] or ())),
             ("Directory", job["workdir"]),
             ("Output", job["stdout"]),
             ("Errors", job["stderr"] if job["stderr"] != job["stdout"] else None),

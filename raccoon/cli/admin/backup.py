@@ -46,7 +46,10 @@ def _restore(folder: Path, next_id: int | None) -> int:
         outcome = backups.restore(folder, chosen, next_id)
     say(f"restored {chosen.home}; the next job id is {outcome.next_id}")
     if outcome.held:
-        say(f"held {counted(outcome.held, 'job')} that may have run since the backup; `cmalter --release` lets one go")
+        say(
+            f"held {counted(outcome.held, 'job')} that may have run since the backup; "
+            "one that is found on a node is taken over, and `cmalter --release` lets any other go"
+        )
     if outcome.active:
         say(f"{counted(outcome.active, 'job')} ran at the backup: those still on their nodes go on; the rest are lost")
     for note in outcome.notes:

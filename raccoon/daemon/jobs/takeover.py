@@ -120,7 +120,7 @@ def confirm(change: Change, job: Job, orders: Orders | None, report: Report) -> 
         if orders.suspended_by and job.state is State.STARTING:
             change.put(job := transitions.begin(job, job.started_at or change.now))
         if orders.suspended_by:
-            reason = Reason(Code.SUSPENDED, "it was suspended when it was taken over")
+            reason = Reason(Code.SUSPENDED, "it was found suspended on its node")
             job = transitions.explain(transitions.suspend(job, orders.suspended_by, reason, change.now), reason)
         elif job.state is State.SUSPENDED:
             job = transitions.resume(job, change.now)
