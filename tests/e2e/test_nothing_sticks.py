@@ -202,11 +202,13 @@ def test_a_wait_for_a_fifo_ends_with_a_cancel_or_the_time_limit(standing):
 def test_a_forced_cancel_ends_the_job_at_once_and_drains_only_its_node(site):
     site.up("--nodes", "2", "--cpus", "1", settings="kill_grace: 10m\n")
     stubborn, other = Running(site, before="trap '' TERM"), Running(site)
+    os.kill(stubborn.shepherd, signal.SIGSTOP)
     site.run("cmcancel", stubborn.id)
     said = site.run("cmcancel", "--force", stubborn.id)
     job = shown(site, stubborn.id)
     assert (job["state"], job["reason_code"]) == ("cancelled", "cancelled")
     assert "n0" in said.stdout + said.stderr
+    os.kill(stubborn.shepherd, signal.SIGCONT)
     gone(stubborn.pid, stubborn.shepherd)
     assert [node["state"] for node in site.client.nodes()] == ["drained", "up"]
     assert f"forced job {stubborn.id} to end" in site.node("n0")["reason"]

@@ -321,6 +321,14 @@ def test_a_node_takes_no_job_until_one_that_was_forced_to_end_is_gone(cluster, i
     assert cluster.node("n0").state is NodeState.UP
 
 
+def test_after_a_forced_end_only_the_nodes_that_still_have_the_job_are_unclean(cluster):
+    job_id = cluster.run("n0", "n1")
+    job, cluster["n1"].obeys_stop = cluster.job(job_id), False
+    force_cancel(cluster, job_id)
+    cluster.settle()
+    assert cluster.reconciler.unclean_nodes(job) == ["n1"]
+
+
 def test_a_failed_epilogue_drains_its_node_and_leaves_the_result(cluster):
     job_id = cluster.run("n0")
     cluster["n0"].report("1.1", drain=("n0", "its epilogue exited with status 1"))
@@ -408,6 +416,15 @@ def test_a_node_whose_own_error_fails_three_starts_in_a_row_is_drained(cluster):
     cluster.run("n0")
     assert cluster.node("n0").state is NodeState.DRAINED
     assert BROKEN.text in cluster.node("n0").reason
+
+
+def test_starts_that_fail_after_a_node_is_drained_do_not_count_once_it_is_resumed(cluster):
+    cluster["n0"].refusal = BROKEN
+    for _ in range(2 * MAX_FAILED_STARTS - 1):
+        cluster.run("n0")
+    cluster.core.inventory.drain(["n0"], "")
+    cluster.run("n0")
+    assert cluster.node("n0").state is NodeState.UP
 
 
 def start_three_on_the_second_try(cluster, first):

@@ -103,6 +103,8 @@ class FailedStarts:
 
     def _blame(self, nodes: Sequence[str], blame: _Blame, why: Reason) -> None:
         for node in nodes:
+            if (known := self._core.inventory.nodes.get(node)) is None or known.drain_reason:
+                continue  # it starts with a clean slate when it is resumed
             blames = self._blames[node] = [*self._blames.get(node, [])[1 - MAX_FAILED_STARTS :], blame]
             if len(blames) < MAX_FAILED_STARTS:
                 continue

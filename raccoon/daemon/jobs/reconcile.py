@@ -71,7 +71,8 @@ class Reconciler:
         return self._core.wiki.call(find)
 
     def unclean_nodes(self, job: Job) -> list[str]:
-        return [node for host in self._attempt_of(job).hosts if not host.is_clean for node in host.nodes]
+        """Name the nodes on which an attempt that has been given up may still have processes."""
+        return self._links.leftover_nodes(lease_id(job))
 
     def _attempt_of(self, job: Job, may_have_leases: bool = False) -> AttemptState:
         if job.id in self._attempts:

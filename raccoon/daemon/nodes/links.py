@@ -83,6 +83,10 @@ class Links:
             )
             self._keep_leftover(link, holding.id, Leftover(holding.nodes, is_given_up=False), report)
 
+    def leftover_nodes(self, lease_id: str) -> list[str]:
+        leftovers = (link.leftovers.get(lease_id) for link in self._links.values())
+        return [node for leftover in leftovers if leftover for node in leftover.nodes]
+
     def _keep_leftover(self, link: Link, lease_id: str, leftover: Leftover, report: Report | None) -> None:
         link.leftovers[lease_id] = leftover
         if report is not None and report.stuck:
