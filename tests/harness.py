@@ -43,6 +43,11 @@ def shared_data(relative):
     return path
 
 
+def files_under(folder):
+    """List the files below a folder. Unlike a glob, it does not fail when a job's folder goes meanwhile."""
+    return [pathlib.Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
+
+
 def process_state(pid):
     """psutil's word for it, or None once it is gone. Process 1 may reap late, so a zombie counts as gone."""
     try:

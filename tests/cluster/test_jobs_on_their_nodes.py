@@ -10,7 +10,7 @@ import pytest
 
 from tests.cluster.conftest import PLAIN_NODES
 from tests.cluster.trials import Terminal, daemon_log, gate, printed, processes_of, pull_the_plug, sbatch, shown
-from tests.harness import need, until
+from tests.harness import files_under, need, until
 from tools.cluster import IDS, NODES
 
 # A file system that answers its mount, and never a look-up. Whoever waits for one cannot be killed until this exits.
@@ -220,7 +220,8 @@ def test_the_record_of_a_run_that_lost_a_node_names_all_its_nodes(lab, ann):
     assert ann.ended(job_id)["attempt"] == 2
 
     def records():
-        lines = (line for path in lab.master.disk.glob("**/accounting/*") for line in path.read_text().splitlines())
+        logs = (path for path in files_under(lab.master.disk) if path.parent.name == "accounting")
+        lines = (line for path in logs for line in path.read_text().splitlines())
         return [line for line in lines if f";R;{job_id}." in line or f";R;{job_id};" in line]
 
     (record,) = until(records, "the R record", 10)

@@ -18,7 +18,7 @@ import pytest
 
 from raccoon.client import Client
 from tests.cluster.conftest import TIMINGS, Lab
-from tests.harness import DEADLINE_SECONDS, ROOT, need, until
+from tests.harness import DEADLINE_SECONDS, ROOT, files_under, need, until
 from tools import cluster as namespaces
 from tools.crash.campaign import leftovers
 
@@ -279,7 +279,7 @@ def logs(lab):
     """The logs of Raccoon's daemons on every host, and the jobs' error output."""
     paths = [*lab.folder.glob("logs/*-raccoon.log"), *lab.work.glob("*.err"), *lab.work.glob("*.e[0-9]*")]
     for host in lab.hosts.values():
-        paths += (host.root / namespaces.HOME[1:]).glob("**/*.log")
+        paths += (path for path in files_under(host.root / namespaces.HOME[1:]) if path.suffix == ".log")
     return "".join(f"== {path}\n{text}" for path in paths if (text := path.read_text(errors="replace")))
 
 
@@ -356,7 +356,8 @@ def test_nothing_is_left(upgrade):
     upgrade.root.cancel_everything()
 
     def left():
-        leases = (path for host in lab.hosts.values() for path in host.root.glob("run/raccoon/hosts/*/leases/**/*"))
+        folders = (folder for host in lab.hosts.values() for folder in host.root.glob("run/raccoon/hosts/*/leases"))
+        leases = (path for folder in folders for path in files_under(folder))
         return [*leftovers(lab), *(path for path in leases if path.name != "state")]
 
     try:
