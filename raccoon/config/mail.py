@@ -37,7 +37,7 @@ class Mail(Section):
     """The sender's address. Left out: `raccoon@` and this machine's name."""
     domain: Annotated[str, from_text(_domain)] | None = None
     """Completes an address that is only a user name. Left out: sendmail's choice, or this machine's name for SMTP."""
-    give_up_after: Seconds = Field(default=30 * 86400, gt=0)
+    give_up_after: Seconds = 30 * 86400
     """How long a message that cannot be delivered stays in the outbox."""
 
     def find_sendmail(self) -> str | None:

@@ -8,9 +8,9 @@ from raccoon.config.values import Address, Seconds, Section
 class Supermon(Section):
     sources: tuple[Address, ...] = ()
     """`mon` or `supermon` servers to poll, beyond the nodes' own daemons."""
-    interval: Seconds = Field(default=15, ge=0.1)
+    interval: Seconds = Field(default=15, gt=0)
     """Time between polls. A host is down after four intervals of silence, but never less than 5 seconds."""
-    forget_after: Seconds = Field(default=7 * 86400, gt=0)
+    forget_after: Seconds = 7 * 86400
     """How long a host that `nodes` does not list is still shown after its last sample."""
 
 

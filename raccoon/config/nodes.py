@@ -25,7 +25,7 @@ class Hooks(Section):
     """A program that it runs once a job's processes are gone. If it fails, the node is drained."""
     health_check: FullPath | None = None
     """A program that it runs every `health_interval`. If it fails, the node is drained."""
-    health_interval: Seconds = Field(default=300, gt=0)
+    health_interval: Seconds = 300
     """Time between health checks."""
     timeout: Seconds = Field(default=60, gt=0)
     """A hook that takes longer is killed, and has failed."""

@@ -29,7 +29,7 @@ Hours = Annotated[float, Field(ge=0, le=1e12)]
 class User(Caps):
     priority: Priority | None = None
     """Added to the queue's priority."""
-    max_time: Seconds | None = Field(default=None, gt=0)
+    max_time: Seconds | None = None
     """Takes the place of the queue's `max_time`."""
     max_processors: PositiveInt | None = None
     """Takes the place of the queue's `max_processors`."""
@@ -89,7 +89,7 @@ class Project(Division):
 class Filter(Section):
     program: FullPath | None = None
     """A program that is given each new or altered job as JSON, and accepts, changes or refuses it."""
-    timeout: Seconds = Field(default=5, gt=0, le=25)
+    timeout: Seconds = Field(default=5, gt=0)
     """A filter that takes longer is killed, and has failed."""
     on_failure: Literal["refuse", "accept"] = "refuse"
     """What becomes of the job when the filter fails."""
@@ -99,7 +99,7 @@ class PolicyKeys(QueueKeys):
     order: Literal["balanced", "fifo", "bps", "fairshare"] = "balanced"
     """The order of waiting jobs. `balanced` lets short jobs go ahead, within bounds; `fifo` is arrival;
     `bps` splits the machine among facilities; `fairshare` follows a tree of shares."""
-    half_life: Seconds = Field(default=14 * 86400, ge=1)
+    half_life: Seconds = Field(default=14 * 86400, gt=0)
     """The time after which past use counts half, under `order: fairshare`."""
     per_user: Caps = Caps()
     """Caps on each user, unless the user's own entry or a group's `per_user` has that cap."""

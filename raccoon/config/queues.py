@@ -30,7 +30,7 @@ class Queue(Caps):
     """Users and groups who may not, whatever `allow` says."""
     max_time: Seconds | None = None
     """The longest time limit that a job may ask for."""
-    default_time: Seconds = Field(default=3600, gt=0)
+    default_time: Seconds = 3600
     """The time limit of a script that gives none, up to `max_time`."""
     default_memory: Size = 0
     """Memory for each processor of a job that asks for none."""

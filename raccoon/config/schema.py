@@ -25,7 +25,7 @@ class Settings(MonitorKeys, PolicyKeys, SchedulingKeys, NodeKeys):
     """Time between TERM and KILL when a job is cancelled or reaches a limit."""
     kill_timeout: Seconds = Field(default=120, gt=0)
     """After KILL, how long a job's processes may take to go before their node is drained."""
-    keep_history: Seconds = Field(default=400 * 86400, gt=0)
+    keep_history: Seconds = 400 * 86400
     """How long finished jobs stay in the database."""
     max_jobs_per_user: PositiveInt = 250_000
     """The most unfinished jobs, array tasks included, that one user may have."""

@@ -24,5 +24,5 @@ class Web(Section):
     """Further names that browsers reach the page by. `localhost`, addresses and this machine's name always work."""
     hide_names: bool = False
     """Leave the names of users and jobs off the page, and with them any remark that could hold one."""
-    refresh: Seconds = Field(default=5, ge=0.2, le=3600)
+    refresh: Seconds = Field(default=5, gt=0)
     """Time between updates of an open page."""

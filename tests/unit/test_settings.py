@@ -185,3 +185,16 @@ def test_a_time_that_has_to_be_above_zero_is_refused_at_zero(tmp_path, text):
     (path := tmp_path / "raccoon.yaml").write_text(text)
     with pytest.raises(RaccoonError, match=r"line 1: .*timeout: expected greater than 0"):
         read_settings(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "filter: {program: /bin/cat, timeout: 1m}",
+        "keep_history: 0",
+        "web: {refresh: 2h}",
+        "supermon: {interval: 0.05}",
+    ],
+)
+def test_a_time_that_worked_in_the_first_release_is_accepted(load, text):
+    assert isinstance(load(text), Settings)
