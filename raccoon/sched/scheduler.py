@@ -24,6 +24,11 @@ from raccoon.sched.timeline import Booking
 
 DEPTH = 10_000  # kinds of job in one pass
 _FRONT = 16  # the best kinds, which every pass judges
+_STEPS_THAT_KEEP_NODES = (
+    (State.STARTING, State.STARTING),
+    (State.STARTING, State.CLEANUP),
+    (State.RUNNING, State.CLEANUP),
+)
 
 
 class Scheduler:
@@ -76,8 +81,8 @@ class Scheduler:
             self._new[cohort] = None
         if earlier and earlier.state is State.STARTING and job.state is State.RUNNING:
             frees = self.cluster.rules.preemption is not None
-        elif earlier and earlier.state is State.RUNNING and job.state is State.CLEANUP:
-            frees = False
+        elif earlier and (earlier.state, job.state) in _STEPS_THAT_KEEP_NODES:
+            frees = job.shares != earlier.shares or job.request != earlier.request
         elif earlier and job.state in FINAL and job.id in self._visitors:
             self._see_off(job)
             return True

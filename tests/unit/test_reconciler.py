@@ -9,11 +9,13 @@ from raccoon.daemon.jobs.failed_starts import MAX_FAILED_STARTS, MAX_REFUSALS
 from raccoon.daemon.jobs.outcomes import Outcomes
 from raccoon.daemon.jobs.reconcile import end_at_once
 from raccoon.daemon.jobs.specification import Specifications
+from raccoon.daemon.scheduling.from_settings import cluster_for, policy_for
 from raccoon.model.job import MASTER_HOST
 from raccoon.model.node import NodeState
 from raccoon.model.reason import NO_REASON, Code, Reason
 from raccoon.model.states import State
 from raccoon.protocol.leases import Ending, Phase
+from raccoon.sched.scheduler import Scheduler
 from tests.scripted_cluster import CANCELLED, NODES, WALL_SECONDS, Cluster
 
 REFUSED = Reason(Code.START_REFUSED, "it has no user ann")
@@ -37,6 +39,19 @@ def test_a_job_runs_ends_and_leaves_nothing_on_its_nodes(cluster):
     assert (job.state, job.exit_code, job.usage.cpu_seconds) == (State.FAILED, 3, 7)
     assert job.ended_at - job.started_at == pytest.approx(30)
     assert not cluster["n0"].leases and not cluster["n1"].leases
+
+
+def test_of_a_jobs_steps_only_its_end_makes_the_scheduler_look_at_the_queue_again(cluster):
+    core, asked = cluster.core, []
+    scheduler = Scheduler(cluster_for(core.settings, core.inventory.nodes, core.rules, ()), policy_for(core.settings))
+    job_id = cluster.submit()
+    scheduler.update(cluster.job(job_id))
+    core.ledger.after_commit.append(lambda updates: asked.extend(j.state for _, j, _ in updates if scheduler.update(j)))
+    cluster.place(job_id, "n0")
+    cluster.settle()
+    cluster["n0"].exit("1.1")
+    cluster.settle()
+    assert asked == [State.COMPLETED]
 
 
 def test_the_program_waits_for_every_host_and_for_its_batch_host_to_be_committed(cluster):
