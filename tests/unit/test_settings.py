@@ -193,7 +193,7 @@ def test_a_time_that_has_to_be_above_zero_is_refused_at_zero(tmp_path, text):
         "filter: {program: /bin/cat, timeout: 1m}",
         "keep_history: 0",
         "web: {refresh: 2h}",
-        "supermon: {interval: 0.05}",
+        "supermon: {interval: 0.05s}",
     ],
 )
 def test_a_time_that_worked_in_the_first_release_is_accepted(load, text):
